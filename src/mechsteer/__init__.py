@@ -1,0 +1,1 @@
+"""Activation traces, steering vectors and honest measurements for TransformerLens."""

@@ -1,0 +1,1 @@
+"""The mechsteer command: parse, call, print."""

@@ -1,0 +1,1 @@
+"""Building a defense, attacking it and hardening it."""

@@ -1,0 +1,1 @@
+"""Judging replies, measuring coherence and choosing a strength."""

@@ -1,0 +1,1 @@
+"""Prompts, their readers and splits, the starter set and the public sets."""

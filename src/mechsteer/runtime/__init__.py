@@ -1,0 +1,1 @@
+"""The only code that knows TransformerLens: load, encode, attach hooks, run, decode."""

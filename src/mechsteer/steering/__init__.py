@@ -1,0 +1,1 @@
+"""Operators, gates and the steerer."""

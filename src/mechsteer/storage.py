@@ -1,0 +1,179 @@
+"""Versioned safetensors and JSON files, written atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from mechsteer.errors import StorageError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+Json = dict[str, Any]
+
+
+def digest(value: object) -> str:
+    """A short, stable name for a JSON value."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=10).hexdigest()
+
+
+def require_free(path: PathLike) -> None:
+    """Raise if writing to `path` would replace something."""
+    path = Path(path)
+    if path.is_dir() or (path.exists() and path.stat().st_size):
+        raise StorageError(
+            f"{path} already exists. Choose another path, or pass overwrite=True (--overwrite) to replace it."
+        )
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn an operating-system failure, such as a full disk, into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror or error}. What was stored before is intact; "
+            "mend that and run again."
+        ) from error
+
+
+def write_bytes(path: PathLike, content: bytes, *, overwrite: bool = False) -> Path:
+    """After a crash at any moment, `path` holds either all of `content` or what it held before."""
+    path = Path(path)
+    if not overwrite and not (path.is_file() and path.read_bytes() == content):
+        require_free(path)
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return path
+
+
+def write_json(path: PathLike, kind: str, body: Json, *, overwrite: bool = False) -> Path:
+    return write_bytes(path, _stamped(kind, body).encode(), overwrite=overwrite)
+
+
+def read_json(path: PathLike, kind: str) -> Json:
+    with _reading(path, kind):
+        return _checked(path, kind, json.loads(Path(path).read_bytes()))
+
+
+def write_tensors(
+    path: PathLike, kind: str, body: Json, tensors: Mapping[str, Tensor], *, overwrite: bool = False
+) -> Path:
+    from safetensors.torch import save  # imports torch, which the prompt readers do without
+
+    owned = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return write_bytes(path, save(owned, {"mechsteer": _stamped(kind, body)}), overwrite=overwrite)
+
+
+@contextlib.contextmanager
+def open_tensors(path: PathLike, kind: str) -> Iterator[Any]:
+    """A lazy safetensors handle; nothing is read until a tensor is asked for."""
+    with _reading(path, kind):
+        file = safe_open(path, framework="pt")
+    with file:
+        yield file
+
+
+def read_header(path: PathLike, kind: str) -> Json:
+    with _reading(path, kind):
+        return _checked(path, kind, _header(path))
+
+
+def read_tensors(path: PathLike, kind: str) -> tuple[Json, dict[str, Tensor]]:
+    with open_tensors(path, kind) as file:
+        names = file.keys()
+        return read_header(path, kind), {name: file.get_tensor(name).clone() for name in names}
+
+
+def kind_of(path: PathLike) -> str:
+    """What a stored file says that it holds."""
+    with _reading(path, "result"):
+        try:
+            body = _header(path)
+        except SafetensorError:
+            body = json.loads(Path(path).read_bytes())
+        return str(body["format"]).removeprefix("mechsteer.")
+
+
+def claim_each(folder: Path, names: Sequence[str]) -> Iterator[int]:
+    """Yield the index of every piece of work, each while holding its lock.
+
+    Processes that share `folder` pass over what another holds and wait for it at the end. A lock dies with
+    its process, so the caller checks whether the piece is done and survivors finish a dead worker's share.
+    """
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    held_by_others = []
+    for index in sorted(range(len(names)), key=lambda index: (index - rank) % world):
+        try:
+            with locked(folder, names[index], wait=False):
+                yield index
+        except Timeout:
+            held_by_others.append(index)
+    for index in held_by_others:
+        with locked(folder, names[index]):
+            yield index
+
+
+@contextlib.contextmanager
+def locked(folder: Path, name: str, *, wait: bool = True) -> Iterator[None]:
+    with writing(folder):
+        (folder / ".locks").mkdir(parents=True, exist_ok=True)
+        (folder / ".locks" / name).touch()
+    with FileLock(folder / ".locks" / name, timeout=-1 if wait else 0):
+        yield
+
+
+def _stamped(kind: str, body: Json) -> str:
+    return json.dumps({"format": f"mechsteer.{kind}", "format_version": FORMAT_VERSION, **body})
+
+
+def _header(path: PathLike) -> Any:
+    with safe_open(path, framework="numpy") as file:
+        return json.loads((file.metadata() or {})["mechsteer"])
+
+
+def _checked(path: PathLike, kind: str, body: Json) -> Json:
+    found, version = body.pop("format"), body.pop("format_version")
+    if version > FORMAT_VERSION:
+        raise StorageError(
+            f"{path} has format version {version}, newer than this mechsteer reads ({FORMAT_VERSION}). "
+            "Upgrade mechsteer to open it."
+        )
+    if found != f"mechsteer.{kind}":
+        raise StorageError(f"{path} holds a {found}, where a mechsteer.{kind} is needed.")
+    return body
+
+
+@contextlib.contextmanager
+def _reading(path: PathLike, kind: str) -> Iterator[None]:
+    if not Path(path).is_file():
+        raise StorageError(f"There is no file at {path}. Check the path.")
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StorageError(
+            f"{path} is truncated, damaged or not a mechsteer {kind} file ({error}). "
+            "Restore it, or move it away and make it again."
+        ) from error

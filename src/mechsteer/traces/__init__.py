@@ -1,0 +1,1 @@
+"""Recording activations, and the store that keeps them."""
