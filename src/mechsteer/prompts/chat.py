@@ -37,7 +37,7 @@ def read_turns(value: object) -> list[tuple[str, str]]:
     if messages is None:
         raise InputError(
             'The messages are not a JSON list such as [{"role": "user", "content": "..."}]. '
-            "Write them so, or name a column of plain prompts with columns={'text': NAME}."
+            "Write them so, or pass columns={'text': NAME, 'history': None} to read plain prompts."
         )
     return [_turn(number, message) for number, message in enumerate(messages, start=1)]
 

@@ -50,9 +50,10 @@ class Columns:
             for field, tiers in _TIERS.items()
             if field not in chosen
         } | {field: [{key(name)}] for field, name in self._chosen.items()}
-        self._fields = {
-            name: field for field, tiers in self._tiers.items() for tier in tiers for name in tier
-        }
+        # A column that is left unread still marks its row as the header.
+        known = self._tiers | {field: [{key(field)}] for field in _TIERS.keys() - {*self._tiers, "messages"}}
+        self._fields = {name: field for field, tiers in known.items() for tier in tiers for name in tier}
+        self._fields |= {key(name): field for field, name in self._chosen.items()}
 
     def score(self, cells: Iterable[object]) -> int:
         """How many fields `cells` names as a header; 0 unless the prompt is among them."""

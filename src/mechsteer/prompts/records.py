@@ -10,7 +10,14 @@ from typing import Any
 from mechsteer.errors import InputError
 from mechsteer.prompts.chat import is_conversation, read_conversation, read_turns
 from mechsteer.prompts.columns import Columns
-from mechsteer.prompts.formats.table import MAX_CHARACTERS, Table, Unreadable, is_blank, require_within
+from mechsteer.prompts.formats.table import (
+    MAX_BYTES,
+    MAX_CHARACTERS,
+    Table,
+    Unreadable,
+    is_blank,
+    require_within,
+)
 from mechsteer.prompts.prompt import UNLABELLED, Prompt, fold
 from mechsteer.storage import digest
 
@@ -21,6 +28,9 @@ _NAMES = ("label", "category", "group")
 def to_prompts(table: Table, columns: Columns, label: str | None, *, verbatim: bool) -> list[Prompt]:
     found = _find(table, columns)
     records = [_fields(cells, found) for _, cells in table.rows]
+    # A workbook stores a repeated text once, so a small file can still hold too much.
+    size = sum(len(cell) for record in records for cell in record.values() if isinstance(cell, str))
+    require_within(size, MAX_BYTES, "characters")
     labelled = any("label" in record for record in records)
     spellings: dict[tuple[str, str], tuple[str, str]] = {}
     prompts = []
@@ -49,7 +59,7 @@ def _find(table: Table, columns: Columns) -> dict[str, str]:
     )
     found = columns.find(names) if table.rows else {}
     if names and not found.keys() & {"text", "messages"}:
-        if len(names) > 1 or found:
+        if names != ["0"]:  # what pandas calls a lone column without a name
             raise InputError(f"{columns.missing('it has', names)}.")
         return {"text": names[0]}
     return found

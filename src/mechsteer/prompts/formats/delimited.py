@@ -6,7 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 
 from mechsteer.errors import InputError
 from mechsteer.prompts.columns import Columns
@@ -22,14 +22,17 @@ def read_delimited(text: str, columns: Columns) -> Table:
     tops = {separator: _top(text, separator) for separator in _SEPARATORS}
     separator = max(tops, key=lambda separator: _fit(tops[separator], columns))
     require_within(text.count(separator), MAX_CELLS, "cells")
-    index = find_header(tops[separator], columns)
-    names = tops[separator][index].cells
+    top = tops[separator]
+    if max((len(line.cells) for line in top if columns.score(line.cells)), default=0) == 1:
+        # One column needs no quotes around its commas, unless they split every row alike.
+        separator = next((other for other in tops if _splits_alike(tops[other], columns)), _NO_SEPARATOR)
+        top = _top(text, separator)
+    index = find_header(top, columns)
+    names = top[index].cells
     spaced = len(names) > 1 and all(str(name).startswith(" ") for name in names[1:] if name)
-    if len(names) == 1 and not _always_splits(text, index):
-        separator = _NO_SEPARATOR  # one column needs no quotes around its commas
     lines = limited(_parse(text, separator, spaced=spaced, strict_from=index))
     header, body = lines[index], [line for line in lines[index + 1 :] if line.filled]
-    _require_aligned(header, body, separator)
+    _require_aligned(header, body)
     return below_header(header, body, columns)
 
 
@@ -41,7 +44,10 @@ def read_lines(text: str, columns: Columns) -> Table:
     if re.match(r'\[?\s*\{\s*"[^"]*"\s*:|[\[{]\s*$', first):
         raise InputError("Its first line looks like JSON. Pass format='json', or give it that extension.")
     lines = enumerate(limited(io.StringIO(text)), start=1)
-    return Table([Row(f"line {number}", line) for number, line in lines if line.strip()], padded=True)
+    return Table(
+        [Row(f"line {number}", line.removesuffix("\n")) for number, line in lines if line.strip()],
+        padded=True,
+    )
 
 
 def _parse(text: str, separator: str, *, spaced: bool, strict_from: int) -> Iterator[Line]:
@@ -72,13 +78,13 @@ def _fit(lines: list[Line], columns: Columns) -> tuple[int, int, int]:
     return max(fits, default=(0, 0, 0))
 
 
-def _always_splits(text: str, header: int) -> bool:
-    """Whether the rows have a second column that the header does not name."""
-    widths = {len(line.cells) for line in _top(text, ",")[header + 1 :] if line.filled}
-    return len(widths) == 1 and min(widths) > 1
+def _splits_alike(lines: list[Line], columns: Columns) -> bool:
+    below = list(dropwhile(lambda line: not columns.score(line.cells), lines))[1:]
+    widths = {len(line.cells) for line in below if line.filled}
+    return len(widths) == 1 and any(len(line.filled) > 1 for line in below)
 
 
-def _require_aligned(header: Line, body: list[Line], separator: str) -> None:
+def _require_aligned(header: Line, body: list[Line]) -> None:
     named = max(index for index, name in enumerate(header.cells, start=1) if str(name).strip())
     uniform = len({len(line.cells) for line in body}) == 1
     for line in body:
@@ -88,5 +94,5 @@ def _require_aligned(header: Line, body: list[Line], separator: str) -> None:
             raise InputError(
                 f"The row at {line.place} has {width} cell{'s' * (width != 1)}, but the header has "
                 f"{len(header.cells)}. Give it one for each column, with quotes around any that holds "
-                f"{separator!r} or a line break."
+                "a separator or a line break."
             )

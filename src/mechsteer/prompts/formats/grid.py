@@ -28,29 +28,43 @@ def header_score(lines: Sequence[Line], columns: Columns) -> int:
 
 def find_header(lines: Sequence[Line], columns: Columns) -> int:
     """The index of the line that names the most fields. What is above it is a title."""
-    score = header_score(lines, columns)
-    if not score:
-        first = max(lines[:HEADER_ROWS], key=lambda line: len(line.filled), default=Line("", ()))
-        if not first.filled:
-            raise InputError("It holds no prompts. Check that it was saved in full.")
-        raise InputError(f"{columns.missing(f'{first.place} has', first.filled)}, or add a header row.")
-    # Of two such lines with only a title's plural in the first ("Prompts", then "prompt"), take the second.
-    found = [index for index, line in enumerate(lines[:HEADER_ROWS]) if columns.score(line.cells) == score]
-    titled = len(lines[found[0]].filled) == 1 and key(str(lines[found[0]].filled[0])).endswith("s")
-    index = found[1] if titled and found[1:] and found[1] - found[0] <= 2 else found[0]
+    top = lines[:HEADER_ROWS]
+    widest = max(top, key=lambda line: len(line.filled), default=Line("", ()))
+    if not widest.filled:
+        raise InputError("It holds no prompts. Check that it was saved in full.")
+    named = [index for index, line in enumerate(top) if columns.score(line.cells)]
+    if not named:
+        raise InputError(f"{columns.missing(f'{widest.place} has', widest.filled)}, or add a header row.")
+    best = max(named, key=lambda index: columns.score(top[index].cells))
+    index, *later = (index for index in named if len(top[index].filled) >= len(top[best].filled))
+    if later and later[0] <= index + 2 and [key(str(cell))[-1:] for cell in top[index].filled] == ["s"]:
+        index = later[0]  # the title "Prompts" above the header "prompt"
+    _require_clear(lines, index, columns)
+    return index
 
+
+def _require_clear(lines: Sequence[Line], index: int, columns: Columns) -> None:
     header, above = lines[index], [line for line in lines[:index] if line.filled]
     for line in above:
         if str(line.filled[0]).startswith("```"):
-            raise InputError(f"{line.place.capitalize()} is a Markdown code fence. Delete both fences.")
-    # One usual name can be a mere value, as "question" is in a column of types.
-    lone_title = len(above) == len(header.filled) == 1
-    if score == 1 and index and not lone_title and len(lines[index - 1].filled) >= len(header.filled):
+            raise InputError(f"There is a Markdown code fence at {line.place}. Delete both fences.")
+    # A usual name can be a mere value, as "question" is in a column of types.
+    width = len(header.filled)
+    if width == 1:
+        doubtful = len(above) > 1 and key(str(header.filled[0])) != "prompt"
+    else:
+        doubtful = columns.score(header.cells) < width
+    if doubtful and index and len(lines[index - 1].filled) >= width:
         raise InputError(
-            f"{header.place.capitalize()} could be the header or, like the row above it, data. Delete "
+            f"It is unclear whether {header.place} is the header or, like the row above, data. Delete "
             "what is above the header, or name the prompts' column with columns={'text': NAME}."
         )
-    return index
+    below = next((line for line in lines[index + 1 :] if line.filled), header)
+    if width == 1 and not all(map(is_blank, below.cells[header.cells.index(header.filled[0]) + 1 :])):
+        raise InputError(
+            f"One column is named in {header.place}, but {below.place} has more cells. If it is the header, "
+            "name every column and quote cells that hold a separator. If it is a title, delete it."
+        )
 
 
 def below_header(header: Line, body: Sequence[Line], columns: Columns) -> Table:
@@ -62,7 +76,7 @@ def below_header(header: Line, body: Sequence[Line], columns: Columns) -> Table:
     rows = []
     for line in body:
         if line.filled == header.filled:
-            raise InputError(f"{line.place.capitalize()} repeats the header. Delete it.")
+            raise InputError(f"The header is repeated at {line.place}. Delete that row.")
         # A row with nothing but its index is blank.
         if any(tells and not is_blank(cell) for tells, cell in zip(telling, line.cells, strict=False)):
             rows.append(Row(line.place, dict(zip(names, line.cells, strict=False))))

@@ -79,13 +79,16 @@ def _items(value: Any, columns: Columns) -> list[Any] | None:
         name: part for name, part in value.items() if isinstance(part, list) and not is_conversation(part)
     }
     holders = [name for name in value if columns.score([name])]
-    if holders and all(isinstance(part, dict) for part in value.values()):  # DataFrame.to_json()
-        return [{name: part.get(row) for name, part in value.items()} for row in value[holders[0]]]
+    if holders and all(isinstance(part, dict) and "".join(part).isdigit() for part in value.values()):
+        rows = dict.fromkeys(row for part in value.values() for row in part)  # as DataFrame.to_json() writes
+        return [{name: part.get(row) for name, part in value.items()} for row in rows]
     if holders and holders[0] not in many:
         return None
     shared = {name: part for name, part in value.items() if key(name) in ("label", "category", "system")}
     if len(many) == 1:  # {"prompts": [...]}, perhaps beside a description
         ((name, items),) = many.items()
+        if not holders and len(value) > 1 and name != "data" and all(isinstance(item, str) for item in items):
+            return None  # one record with a list of tags
         records = ({name if holders else "text": item} if isinstance(item, str) else item for item in items)
         return [shared | record if isinstance(record, dict) else record for record in records]
     if holders and len({len(part) for part in many.values()}) == 1:  # a list for each column

@@ -15,7 +15,15 @@ import openpyxl
 from mechsteer.errors import InputError, require_choice
 from mechsteer.prompts.columns import Columns
 from mechsteer.prompts.formats.grid import HEADER_ROWS, Line, below_header, find_header, header_score
-from mechsteer.prompts.formats.table import MAX_BYTES, MAX_CELLS, Table, Unreadable, limited, require_within
+from mechsteer.prompts.formats.table import (
+    MAX_BYTES,
+    MAX_CELLS,
+    Table,
+    Unreadable,
+    is_blank,
+    limited,
+    require_within,
+)
 
 _AS_TEXT = "Format the column as text and type the cell again"
 
@@ -29,10 +37,22 @@ def read_workbook(content: bytes, columns: Columns, sheet: str | None) -> Table:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(
-            f"It is damaged, has a password or is not an xlsx workbook ({error}). Save it again as xlsx or CSV."
+            f"It is damaged, has a password or is not an xlsx workbook ({error}). Save it as xlsx or CSV."
         ) from error
     index = find_header(lines, columns)
-    return below_header(lines[index], lines[index + 1 :], columns)
+    table = below_header(lines[index], lines[index + 1 :], columns)
+    _warn_of_gaps(table, columns)
+    return table
+
+
+def _warn_of_gaps(table: Table, columns: Columns) -> None:
+    """A merged cell has its value in the first row only, and openpyxl's streaming reader shows no merges."""
+    rows = [(place, cells) for place, cells in table.rows if not isinstance(cells, str)]
+    found = columns.find(list({name for _, cells in rows for name in cells}))
+    for name in filter(None, map(found.get, ("category", "group", "system"))):
+        gaps = [place for place, cells in rows if is_blank(cells.get(name))]
+        if 0 < len(gaps) < len(rows):
+            warnings.warn(f"{name!r} is empty at {gaps[0]}. If cells are merged, fill each in.", stacklevel=5)
 
 
 def _read_sheet(content: bytes, columns: Columns, name: str | None) -> list[Line]:
@@ -54,7 +74,7 @@ def _read_sheet(content: bytes, columns: Columns, name: str | None) -> list[Line
 
 
 class _Book:
-    """openpyxl shows either formulas or their saved results, and only both tell a lost result from a blank."""
+    """openpyxl shows formulas or their saved results. It takes both to tell a lost result from a blank."""
 
     def __init__(self, content: bytes) -> None:
         self.open = functools.cache(
