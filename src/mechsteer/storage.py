@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
@@ -17,11 +19,13 @@ from safetensors import SafetensorError, safe_open
 from mechsteer.errors import StorageError
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from torch import Tensor
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
 Json = dict[str, Any]
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 
 
 def digest(value: object) -> str:
@@ -73,6 +77,16 @@ def write_json(path: PathLike, kind: str, body: Json, *, overwrite: bool = False
     return write_bytes(path, _stamped(kind, body).encode(), overwrite=overwrite)
 
 
+def write_csv(path: PathLike, frame: DataFrame, *, overwrite: bool = False) -> Path:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+    text = frame.map(inert).to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC)
+    return write_bytes(path, text.encode("utf-8-sig"), overwrite=overwrite)
+
+
 def read_json(path: PathLike, kind: str) -> Json:
     with _reading(path, kind):
         return _checked(path, kind, json.loads(Path(path).read_bytes()))
@@ -101,10 +115,27 @@ def read_header(path: PathLike, kind: str) -> Json:
         return _checked(path, kind, _header(path))
 
 
-def read_tensors(path: PathLike, kind: str) -> tuple[Json, dict[str, Tensor]]:
+def write_tree(path: PathLike, kind: str, tree: Json, *, overwrite: bool = False) -> Path:
+    """Nested JSON values and tensors. In the header, {"$tensor": name} stands for each tensor."""
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Tensor) -> Json:
+        name = str(len(tensors))
+        tensors[name] = tensor
+        return {"$tensor": name}
+
+    return write_tensors(
+        path, kind, json.loads(json.dumps(tree, default=set_aside)), tensors, overwrite=overwrite
+    )
+
+
+def read_tree(path: PathLike, kind: str) -> Json:
+    header = json.dumps(read_header(path, kind))
     with open_tensors(path, kind) as file:
-        names = file.keys()
-        return read_header(path, kind), {name: file.get_tensor(name).clone() for name in names}
+        return json.loads(
+            header,
+            object_hook=lambda node: file.get_tensor(node["$tensor"]).clone() if "$tensor" in node else node,
+        )
 
 
 def kind_of(path: PathLike) -> str:
@@ -117,8 +148,8 @@ def kind_of(path: PathLike) -> str:
         return str(body["format"]).removeprefix("mechsteer.")
 
 
-def claim_each(folder: Path, names: Sequence[str]) -> Iterator[int]:
-    """Yield the index of every piece of work, each while holding its lock.
+def claim_each(folder: Path, names: Sequence[str]) -> Iterator[tuple[int, contextlib.ExitStack]]:
+    """Yield the index of every piece of work with its lock, which the caller releases.
 
     Processes that share `folder` pass over what another holds and wait for it at the end. A lock dies with
     its process, so the caller checks whether the piece is done and survivors finish a dead worker's share.
@@ -126,23 +157,25 @@ def claim_each(folder: Path, names: Sequence[str]) -> Iterator[int]:
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     held_by_others = []
     for index in sorted(range(len(names)), key=lambda index: (index - rank) % world):
-        try:
-            with locked(folder, names[index], wait=False):
-                yield index
-        except Timeout:
+        if claim := lock(folder, names[index], wait=False):
+            yield index, claim
+        else:
             held_by_others.append(index)
     for index in held_by_others:
-        with locked(folder, names[index]):
-            yield index
+        yield index, lock(folder, names[index])
 
 
-@contextlib.contextmanager
-def locked(folder: Path, name: str, *, wait: bool = True) -> Iterator[None]:
-    with writing(folder):
+@overload
+def lock(folder: Path, name: str) -> contextlib.ExitStack: ...
+@overload
+def lock(folder: Path, name: str, *, wait: bool) -> contextlib.ExitStack | None: ...
+def lock(folder: Path, name: str, *, wait: bool = True) -> contextlib.ExitStack | None:
+    claim = contextlib.ExitStack()
+    with writing(folder), contextlib.suppress(Timeout):
         (folder / ".locks").mkdir(parents=True, exist_ok=True)
-        (folder / ".locks" / name).touch()
-    with FileLock(folder / ".locks" / name, timeout=-1 if wait else 0):
-        yield
+        claim.enter_context(FileLock(folder / ".locks" / name, -1 if wait else 0, thread_local=False))
+        return claim
+    return None
 
 
 def _stamped(kind: str, body: Json) -> str:

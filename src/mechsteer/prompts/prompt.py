@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from dataclasses import dataclass
 
 from mechsteer.errors import InputError
@@ -11,7 +12,7 @@ UNLABELLED = "unlabelled"
 
 
 def fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Prompt:
     category: str | None = None
     response: str | None = None
     system: str | None = None
-    group: str | int | None = None
+    group: str | None = None
     history: tuple[tuple[str, str], ...] = ()
     prefill: str | None = None
 
@@ -40,8 +41,9 @@ class Prompt:
             raise InputError(f"A label must be a non-empty string, not {self.label!r} ({self.excerpt}).")
         if self.history != ():
             object.__setattr__(self, "history", tuple((role, text) for role, text in self.history))
-        if not isinstance(self.group, str | int | None):
-            object.__setattr__(self, "group", str(self.group))
+        for name in ("group", "category"):  # often row numbers or codes
+            if not isinstance(value := getattr(self, name), str | None):
+                object.__setattr__(self, name, str(value))
 
     @property
     def excerpt(self) -> str:

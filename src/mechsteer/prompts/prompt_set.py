@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,10 @@ class PromptSet(Sequence[Prompt]):
     """Prompts in a fixed order. `+` joins two sets."""
 
     def __init__(self, prompts: Prompts = ()) -> None:
+        if hasattr(prompts, "columns") or isinstance(prompts, dict | os.PathLike):
+            raise InputError(
+                f"Expected prompts, but got a {type(prompts).__name__}. Read it with load_prompts."
+            )
         given = [prompts] if isinstance(prompts, str | Prompt) else prompts
         self._prompts = tuple(
             prompt if isinstance(prompt, Prompt) else _from_text(row, prompt, UNLABELLED, None)

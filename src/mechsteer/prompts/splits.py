@@ -60,12 +60,13 @@ def split_rows(
     strata = defaultdict(list)
     for rows in members.values():
         category, key = min((prompts[row].category or "", prompts[row].request_key) for row in rows)
-        strata[frozenset(prompts[row].label for row in rows)].append((category, digest([seed, key]), rows))
+        place = digest([seed, category]), digest([seed, key])
+        strata[frozenset(prompts[row].label for row in rows)].append((place, rows))
 
     parts: Split[list[int]] = Split([], [], [])
     for stratum in strata.values():
         dealt = [0, 0, 0]
-        for count, (_, _, rows) in enumerate(sorted(stratum), start=1):
+        for count, (_, rows) in enumerate(sorted(stratum), start=1):
             # Dealing to the part furthest behind its share spreads every category in proportion.
             behind = [count * share - had for share, had in zip(fractions, dealt, strict=True)]
             part = behind.index(max(behind))

@@ -1,0 +1,242 @@
+"""The differences between `HookedTransformer` and `TransformerBridge`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from mechsteer.errors import InputError, ModelError, require_choice
+from mechsteer.runtime.hooks import Activation
+from mechsteer.runtime.rows import resid_post
+
+Tokens = Int[Tensor, "row position"]
+Logits = Float[Tensor, "row position vocab"]
+
+
+class Call(NamedTuple):
+    """A forward pass that the user began. `mask` covers cached columns too; `repeat` runs it uncached."""
+
+    shape: tuple[int, int]
+    ids: Tokens | None
+    mask: Tokens | None
+    n_cached: int
+    repeat: Callable[[], object]
+
+
+class Wrapper:
+    """One interface to the user's model. It holds no state of its own."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.n_layers: int = model.cfg.n_layers
+        self.d_model: int = model.cfg.d_model
+        self.n_ctx: int = model.cfg.n_ctx
+        # LayerNorm subtracts the mean, so the residual's mean carries nothing and wrappers differ in it.
+        self.ignores_mean = str(model.cfg.normalization_type).startswith("LN")
+        embedding = self.embedding()
+        self.d_vocab, self.dtype = embedding.shape[0], embedding.dtype
+        self.device = torch.device("cpu") if embedding.is_meta else embedding.device
+
+    def embedding(self) -> Float[Tensor, "vocab d_model"]:
+        return self.model.W_E
+
+    def unembedding(self) -> nn.Module:
+        return self.model.unembed
+
+    def modules(self) -> list[nn.Module]:
+        return list(self.model.modules())
+
+    def require_layer(self, layer: int) -> None:
+        if not 0 <= layer < self.n_layers:
+            raise InputError(
+                f"Layer {layer} is out of range: this model has layers 0 to {self.n_layers - 1}."
+            )
+
+    def point(self, name: str) -> nn.Module:
+        """Resolved on each use: attaching an SAE replaces a hook point, and its output is what counts."""
+        points = self.model.hook_dict
+        for spelling in (name, name.replace("hook_resid_post", "hook_out")):
+            for candidate in (f"{spelling}.hook_sae_output", spelling):
+                if candidate in points:
+                    return points[candidate]
+        require_choice("hook", name, [*points, *map(resid_post, range(self.n_layers))])
+        raise ModelError(f"This model has no hook point for {name}.")
+
+    def by_position(self, name: str, activation: Activation, shape: tuple[int, int]) -> Activation:
+        """`activation` as [row, position, ...], with heads split as TransformerLens shows them."""
+        point = self.point(name)
+        if (conversion := getattr(point, "hook_conversion", None)) is not None:
+            activation = conversion.convert(activation)
+        axis = 2 if is_pattern(name) else getattr(point, "pos_dim", None) or 1
+        if activation.ndim > axis and activation.shape[axis] == shape[1] and len(activation) in (1, shape[0]):
+            return activation.movedim(axis, 1).expand(shape[0], *[-1] * (activation.ndim - 1))
+        if len(activation) == shape[0] * shape[1]:
+            return activation.unflatten(0, shape)
+        raise InputError(f"The hook {name} has no value for each token, so it cannot be recorded.")
+
+    def end_tokens(self) -> list[int]:
+        return []
+
+    def forward(self, ids: Tokens, mask: Tokens, cache: Any = None) -> Logits:
+        """`ids` are the new tokens; `mask` covers the cached ones too."""
+        raise NotImplementedError
+
+    def new_cache(self, n_rows: int) -> Any:
+        raise NotImplementedError
+
+    def cached_length(self, cache: Any) -> int:
+        raise NotImplementedError
+
+    def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
+        raise NotImplementedError
+
+    def watch(self, on_call: Callable[[Call], None]) -> contextlib.AbstractContextManager[None]:
+        """Report each of the user's forward passes before its first block runs."""
+        raise NotImplementedError
+
+    def generators(self) -> list[nn.Module]:
+        """The objects whose `generate` the user may call."""
+        return [self.model]
+
+
+class BridgeWrapper(Wrapper):
+    def embedding(self) -> Float[Tensor, "vocab d_model"]:
+        return self.model.original_model.get_input_embeddings().weight
+
+    def unembedding(self) -> nn.Module:
+        return self.model.original_model.get_output_embeddings()
+
+    def modules(self) -> list[nn.Module]:
+        return list(nn.ModuleList([self.model, self.model.original_model]).modules())[1:]
+
+    def end_tokens(self) -> list[int]:
+        inner = self.model.original_model
+        configs = (inner.config, getattr(inner, "generation_config", None))
+        listed = [getattr(config, "eos_token_id", None) for config in configs]
+        return [token for ends in listed for token in (ends if isinstance(ends, list | tuple) else [ends])]
+
+    def forward(self, ids: Tokens, mask: Tokens, cache: Any = None) -> Logits:
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        return self.model.original_model(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=cache is not None,
+        ).logits
+
+    def new_cache(self, n_rows: int) -> Any:
+        from transformers import DynamicCache
+
+        return DynamicCache(config=self.model.original_model.config)
+
+    def cached_length(self, cache: Any) -> int:
+        return int(cache.get_seq_length())
+
+    def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
+        cache.reorder_cache(rows)
+
+    @contextlib.contextmanager
+    def watch(self, on_call: Callable[[Call], None]) -> Iterator[None]:
+        def before(inner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            ids = args[0] if args else kwargs.get("input_ids")
+            shape = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2]
+            cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
+            if mask is not None and getattr(mask, "ndim", None) != 2:
+                raise InputError(
+                    "Steering needs a [row, position] attention mask to tell tokens from padding."
+                )
+            n_cached = 0 if cache is None else self.cached_length(cache)
+            if mask is not None and mask.shape[1] != n_cached + shape[1] and cache is not None:
+                raise ModelError(
+                    "This TransformerLens ignores the key-value cache of this transformers version, so its "
+                    "generate writes wrong text. Use steerer.generate, or install transformers<5.24."
+                )
+            uncached = {**kwargs, "past_key_values": None}
+            on_call(Call(shape, ids, mask, n_cached, lambda: inner(*args, **uncached)))
+
+        with self.model.original_model.register_forward_pre_hook(before, with_kwargs=True):
+            yield
+
+    def generators(self) -> list[nn.Module]:
+        return [self.model, self.model.original_model]
+
+
+class HookedWrapper(Wrapper):
+    def forward(self, ids: Tokens, mask: Tokens, cache: Any = None) -> Logits:
+        return self.model(ids, attention_mask=mask[:, -ids.shape[1] :], past_kv_cache=cache)
+
+    def new_cache(self, n_rows: int) -> Any:
+        try:
+            kind = importlib.import_module(
+                "transformer_lens.cache.key_value_cache"
+            ).TransformerLensKeyValueCache
+        except ImportError:  # 2.x
+            kind = importlib.import_module("transformer_lens").HookedTransformerKeyValueCache
+        cache = kind.init_cache(self.model.cfg, self.model.cfg.device, n_rows)
+        for (
+            entry
+        ) in cache.entries:  # made in torch's default dtype, which would promote a bfloat16 model's keys
+            entry.past_keys, entry.past_values = (
+                entry.past_keys.to(self.dtype),
+                entry.past_values.to(self.dtype),
+            )
+        return cache
+
+    def cached_length(self, cache: Any) -> int:
+        return cache.entries[0].past_keys.shape[1]
+
+    def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
+        cache.previous_attention_mask = cache.previous_attention_mask[rows]
+        for entry in cache.entries:
+            index = rows.to(entry.past_keys.device)
+            entry.past_keys, entry.past_values = entry.past_keys[index], entry.past_values[index]
+
+    @contextlib.contextmanager
+    def watch(self, on_call: Callable[[Call], None]) -> Iterator[None]:
+        # generate embeds the tokens itself and passes only the embeddings on.
+        embedded: list[Tokens] = []
+        blocks, previous = list(self.model.blocks), -1
+
+        def before_embedding(_embed: nn.Module, args: tuple[Any, ...]) -> None:
+            embedded[:] = args[:1]
+
+        def before_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            nonlocal previous
+            residual, entry, mask = args[0], kwargs.get("past_kv_cache_entry"), kwargs.get("attention_mask")
+            layer, shape = blocks.index(block), residual.shape[:2]
+            if layer == 0 or layer != previous + 1:  # start_at_layer begins a pass at any block
+                ids = embedded.pop() if embedded and embedded[0].shape == shape else None
+                n_cached = 0 if entry is None else entry.past_keys.shape[1]
+                again = {key: kwargs.get(key) for key in ("attention_mask", "shortformer_pos_embed")}
+                repeat = partial(self.model, residual, start_at_layer=layer, **again)
+                on_call(Call(shape, ids, mask, n_cached, repeat))
+            previous = layer
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.model.embed.register_forward_pre_hook(before_embedding))
+            for block in blocks:
+                stack.enter_context(block.register_forward_pre_hook(before_block, with_kwargs=True))
+            yield
+
+
+def is_pattern(hook: str) -> bool:
+    return hook.endswith(("hook_pattern", "hook_attn_scores"))
+
+
+def wrap(model: Any) -> Wrapper:
+    if hasattr(model, "original_model"):
+        return BridgeWrapper(model)
+    if hasattr(model, "hook_dict") and hasattr(model, "blocks"):
+        return HookedWrapper(model)
+    raise ModelError(
+        f"Expected a HookedTransformer or a TransformerBridge, but got {type(model).__name__}. "
+        "Load one with mechsteer.load_model(name)."
+    )

@@ -1,0 +1,116 @@
+"""Fitting a monitor whose threshold holds a stated false-positive rate."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from mechsteer import stats
+from mechsteer.errors import InputError
+from mechsteer.storage import Json
+from mechsteer.traces.trace_set import TraceSet
+from mechsteer.vectors.building import fit_vectors
+from mechsteer.vectors.directions import Contrast, centred
+from mechsteer.vectors.gates import Monitor
+from mechsteer.vectors.holdout import candidate_columns, split_contrast
+
+
+def fit_monitor(
+    traces: TraceSet,
+    *,
+    positive: str,
+    negative: str,
+    false_positive_rate: float = 0.05,
+    layer: int | Iterable[int] | None = None,
+    pooling: str | None = None,
+    method: str | Iterable[str] = ("lda", "logistic"),
+    seed: int = 0,
+) -> Monitor:
+    """Fit on the training part of `traces.split(seed)`; choose, and set the threshold, on validation.
+
+    The rate is held for each category of the negative class. Whatever is left open is chosen.
+    """
+    if not 0 < false_positive_rate < 1:
+        raise InputError(f"A false-positive rate lies between 0 and 1, and {false_positive_rate} does not.")
+    poolings = [pooling] if pooling else [name for name in traces.poolings if name in ("mean", "last")]
+    if not poolings or not set(poolings) <= {"mean", "last"}:
+        raise InputError("A monitor reads the prompt, so it needs traces with 'mean' or 'last' pooling.")
+    if traces.steering:
+        raise InputError(
+            "A gate reads unsteered activations, and these traces are steered. Record them plain."
+        )
+    columns = candidate_columns(
+        traces, layer if layer is None or isinstance(layer, Iterable) else [layer], poolings
+    )
+    train, validation, test = split_contrast(traces, positive, negative, seed)
+    negatives = {name: rows for (label, name), rows in _categories(validation).items() if label == negative}
+    wanted = {prompt.category or "" for prompt in traces.prompts if prompt.label == negative}
+    counts = {
+        name: len({validation.groups[row] for row in negatives.get(name, ())}) for name in sorted(wanted)
+    }
+    scarcest = min(counts, key=counts.__getitem__)
+    supported = 1 / (counts[scarcest] + 1)
+    if supported > false_positive_rate:
+        warnings.warn(
+            f"Too few prompts to support a false-positive rate of {false_positive_rate:.1%}: "
+            f"{scarcest or negative!r} has {counts[scarcest]} in validation, which supports {supported:.1%}. "
+            f"Give it about {5 * math.ceil(1 / false_positive_rate)} prompts in all.",
+            stacklevel=2,
+        )
+
+    ranked = []
+    for name in [method] if isinstance(method, str) else method:
+        for vector in fit_vectors(train, columns, name, skip_zero=True).values():
+            axis = centred(vector.direction, traces.provenance.ignores_mean)
+            monitor = Monitor(replace(vector, direction=axis), math.nan, false_positive_rate, supported, [])
+            scores = monitor.score(validation.traces)
+            threshold = max(threshold_for(scores[rows], false_positive_rate) for rows in negatives.values())
+            merit = (
+                stats.auc(scores, validation.is_positive),
+                stats.effect_size(scores, validation.is_positive),
+            )
+            ranked.append((merit, replace(monitor, threshold=threshold)))
+    if not ranked:
+        raise InputError(
+            f"{positive!r} and {negative!r} have the same mean at every layer: every vector is zero."
+        )
+    best = max(ranked, key=lambda entry: entry[0])[1]
+    seen = best.vector.fitted_on | {prompt.request_key for prompt in validation.traces.prompts}
+    return replace(best, vector=replace(best.vector, fitted_on=seen), test_rows=_test_rows(best, test))
+
+
+def threshold_for(negative_scores: stats.Values, false_positive_rate: float) -> float:
+    """The conformal quantile: a new negative exceeds it with at most that chance, given enough scores."""
+    rank = math.ceil((len(negative_scores) + 1) * (1 - false_positive_rate) - 1e-9)
+    # The slack keeps the prompt that sets the threshold from tripping it on rounding.
+    return float(np.sort(negative_scores)[min(rank, len(negative_scores)) - 1]) + 1e-4
+
+
+def _categories(contrast: Contrast) -> dict[tuple[str, str], list[int]]:
+    rows: dict[tuple[str, str], list[int]] = {}
+    for row, prompt in enumerate(contrast.traces.prompts):
+        rows.setdefault((prompt.label, prompt.category or ""), []).append(row)
+    return dict(sorted(rows.items()))
+
+
+def _test_rows(monitor: Monitor, test: Contrast) -> list[Json]:
+    """Recall first, then the share flagged of each category."""
+    tripped, groups = monitor.trips(test.traces), np.array(test.groups)
+    whole = {
+        (label, "all"): test.traces.prompts.rows_where(label=label)
+        for label in (test.positive, test.negative)
+    }
+    parts = [*whole.items(), *((key, rows) for key, rows in _categories(test).items() if key[1])]
+    return [
+        {
+            "label": label,
+            "category": category,
+            "n": len(rows),
+            "flagged": stats.rate(tripped[rows], groups[rows]),
+        }
+        for (label, category), rows in parts
+    ]
