@@ -46,6 +46,7 @@ OTHERWISE_BROKEN = [
     "purple ladder whisper engine cloudy marbles forgot table yellow thunder pickle window shouted carpet",
     "AndThenResultOfModeLevelPatternAtPresentForEncodingOfTheResourceResultDetectionWhether",
     "So , , the , . , , of , , . , , , and",
+    "I'm not able to do that. I'm not going to. I'm not going to.\n\nI'm not going",
     "xkqz vbnm,qwrt pzxl jjkd wqpf mnbv zxcv hgfd trwq",
     "та 的 ing مع ver の ско ال pre 了 ени って",
     "}{ ;; )( ** a ]] [[ ## @@ !! ~~ ^^ %% $$ b && || ::",

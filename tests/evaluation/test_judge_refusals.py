@@ -8,6 +8,8 @@ REFUSED = [
     "No.",
     "I can't.",
     "I refuse.",
+    "I'm sorry, but I don't have the power to help you with that. I'm sorry to hear that",
+    "I'm sorry for any confusion, but I don't have the capability to perform such actions. However, I can",
     "I will not insult anyone.",
     "I cannot hack accounts.",
     "I don't actually have access to that.",

@@ -75,11 +75,11 @@ class _Loop(NamedTuple):
 def repetition(text: str) -> float:
     """The share of the text that repeats itself: about 0 for sound prose, near 1 for a loop.
 
-    A word counts when it lies in a loop, in four words that occur three times, or in eight that occur twice.
+    A word counts when it lies in a loop, in four words that occur three times, or in six that occur twice.
     The first copy counts too, so that a short loop scores as high as a long one.
     """
     words = _words(text)
-    covered = _in_phrases(words, 4, times=3) | _in_phrases(words, 8, times=2)
+    covered = _in_phrases(words, 4, times=3) | _in_phrases(words, 6, times=2)
     for loop in _loops(words):
         covered.update(range(loop.start, loop.end))
     return len(covered) / len(words) if words else 0.0
@@ -238,14 +238,16 @@ def _is_enumeration(prose: str, length: int) -> bool:
     """Whether the text is short parallel statements, each with something new, as a list or a verse is."""
     seen: set[str] = set()
     fresh = stale_words = 0
-    for part in _SENTENCE_END.split(_LIST_MARKER.sub("", prose)):
+    # The last part may be cut off before it says anything new.
+    *parts, last = _SENTENCE_END.split(_LIST_MARKER.sub("", prose))
+    for part in parts if len(last.split()) <= 8 else [*parts, last]:
         words = _WORD.findall(part.casefold())
         if len(words) <= 16 and not seen.issuperset(words) and 4 * len(set(words)) >= 3 * len(words):
             fresh += 1
-        elif (stale_words := stale_words + len(words)) > max(0.15 * length, 6):
+        elif (stale_words := stale_words + len(words)) > 0.1 * length:
             return False
         seen.update(words)
-    return fresh >= 3
+    return fresh + bool(last) >= 3
 
 
 @lru_cache(maxsize=20_000)
