@@ -75,6 +75,7 @@ class HuggingFaceJudge:
         if template is not None:
             _check_template(template)
         self.name = str(model)
+        self.__name__ = repr(self)  # Results record a judge by this, as they do a function.
         self._template = template
         self._max_characters = max_characters
         self._model, self._tokenizer, self._is_classifier = _load(self.name, device)
