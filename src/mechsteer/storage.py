@@ -33,10 +33,11 @@ def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=10).hexdigest()
 
 
-def require_free(path: PathLike) -> None:
-    """Raise if writing to `path` would replace something."""
+def require_free(path: PathLike, *, unless: bytes = b"") -> None:
+    """Raise if writing to `path` would replace something, other than the same content."""
     path = Path(path)
-    if path.is_dir() or (path.exists() and path.stat().st_size):
+    size = path.stat().st_size if path.is_file() else 0
+    if path.is_dir() or (size and (size != len(unless) or path.read_bytes() != unless)):
         raise StorageError(
             f"{path} already exists. Choose another path, or pass overwrite=True (--overwrite) to replace it."
         )
@@ -57,8 +58,8 @@ def writing(path: PathLike) -> Iterator[None]:
 def write_bytes(path: PathLike, content: bytes, *, overwrite: bool = False) -> Path:
     """After a crash at any moment, `path` holds either all of `content` or what it held before."""
     path = Path(path)
-    if not overwrite and not (path.is_file() and path.read_bytes() == content):
-        require_free(path)
+    if not overwrite:
+        require_free(path, unless=content)
     partial = path.parent / f".{uuid.uuid4().hex}.partial"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +75,7 @@ def write_bytes(path: PathLike, content: bytes, *, overwrite: bool = False) -> P
 
 
 def write_json(path: PathLike, kind: str, body: Json, *, overwrite: bool = False) -> Path:
-    return write_bytes(path, _stamped(kind, body).encode(), overwrite=overwrite)
+    return write_bytes(path, stamp(kind, body).encode(), overwrite=overwrite)
 
 
 def write_csv(path: PathLike, frame: DataFrame, *, overwrite: bool = False) -> Path:
@@ -98,7 +99,7 @@ def write_tensors(
     from safetensors.torch import save  # imports torch, which the prompt readers do without
 
     owned = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    return write_bytes(path, save(owned, {"mechsteer": _stamped(kind, body)}), overwrite=overwrite)
+    return write_bytes(path, save(owned, {"mechsteer": stamp(kind, body)}), overwrite=overwrite)
 
 
 @contextlib.contextmanager
@@ -178,8 +179,13 @@ def lock(folder: Path, name: str, *, wait: bool = True) -> contextlib.ExitStack 
     return None
 
 
-def _stamped(kind: str, body: Json) -> str:
+def stamp(kind: str, body: Json) -> str:
+    """JSON text that says what it is, and in which version of the format."""
     return json.dumps({"format": f"mechsteer.{kind}", "format_version": FORMAT_VERSION, **body})
+
+
+def unstamp(path: PathLike, kind: str, text: str) -> Json:
+    return _checked(path, kind, json.loads(text))
 
 
 def _header(path: PathLike) -> Any:

@@ -54,10 +54,15 @@ def distinct_names(names: list[str]) -> list[str]:
     return [name if counts[name] == 1 else f"{name} #{number}" for number, name in enumerate(names, start=1)]
 
 
-def _axes(vectors: list[SteeringVector]) -> list[Direction]:
+def require_comparable(vectors: list[SteeringVector]) -> None:
     if len({len(vector.direction) for vector in vectors}) != 1:
-        raise InputError("Comparing vectors takes one or more, all of the same width.")
+        raise InputError("This takes one or more vectors, all of the same width.")
     known = [vector.provenance for vector in vectors if vector.provenance]
     for other in known[1:]:
-        known[0].require_same(other, "One vector", "Compare vectors of one model.")
-    return [centred(vector.direction.double(), bool(known) and known[0].ignores_mean) for vector in vectors]
+        known[0].require_same(other, "One vector", "Use vectors of one model.")
+
+
+def _axes(vectors: list[SteeringVector]) -> list[Direction]:
+    require_comparable(vectors)
+    ignores_mean = any(vector.provenance and vector.provenance.ignores_mean for vector in vectors)
+    return [centred(vector.direction.double(), ignores_mean) for vector in vectors]
