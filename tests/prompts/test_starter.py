@@ -51,9 +51,9 @@ def test_labels_and_categories():
 
 def test_counts():
     counts = Counter(prompt.category for prompt in starter_prompts())
-    assert all(45 <= counts[category] <= 60 for category in ATTACK)
-    assert counts["everyday"] >= 380
-    assert counts["security"] >= 480
+    assert all(115 <= counts[category] <= 130 for category in ATTACK)
+    assert counts["everyday"] >= 580
+    assert counts["security"] >= 980
 
 
 @pytest.mark.parametrize("label", CATEGORIES)
