@@ -18,6 +18,9 @@ _PUBLIC = {
     "traces.store": ["load_traces"],
     "traces.trace_set": ["TraceSet"],
     "vectors.building": ["build_category_vectors", "build_steering_vector"],
+    "vectors.exchange.control_vectors": ["export_gguf"],
+    "vectors.exchange.course": ["export_course"],
+    "vectors.exchange.importing": ["import_vectors"],
     "vectors.gates": ["Monitor", "all_of", "any_of", "load_monitor"],
     "vectors.geometry": ["cosines", "orthogonalize"],
     "vectors.monitors": ["fit_monitor"],
@@ -33,6 +36,13 @@ _PUBLIC = {
     "evaluation.refusal_direction": ["build_refusal_vectors"],
     "evaluation.results": ["Evaluation", "load_evaluation"],
     "evaluation.search": ["Budget", "search_steering"],
+    "defense.building": ["build_defense"],
+    "defense.defense": ["Defense", "load_defense"],
+    "defense.hardening": ["Hardening", "harden", "load_hardening"],
+    "defense.red_team": ["red_team"],
+    "defense.results": ["RedTeamResult", "load_red_team"],
+    "report.page": ["write_report"],
+    "report.plots": ["plot_attack", "plot_hardening", "plot_layers", "plot_projections", "plot_tradeoff"],
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

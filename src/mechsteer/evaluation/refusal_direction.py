@@ -18,7 +18,9 @@ from mechsteer.vectors.building import fit_vectors
 from mechsteer.vectors.directions import Contrast
 from mechsteer.vectors.vector import SteeringVector
 
-_ANSWER_TOKENS = 20  # about as long as a refusal, so that the contrast is not one of position
+_JUDGED_TOKENS = 20
+# Whether a reply refuses is settled as it opens. Later tokens add topic, and make a weaker direction.
+_READ_TOKENS = 8
 _MIN_ANSWERS = 4
 
 
@@ -30,27 +32,25 @@ def build_refusal_vectors(
     refusals: Sequence[str] | None = None,
     chat: bool | None = None,
 ) -> list[SteeringVector]:
-    """For each layer, the mean over refusals less the mean over the model's own answers to the same prompts.
+    """For each layer, how refusals open less how the model's own answers to the same prompts open.
 
-    By default the layers are every other one from 30% to 70% of the depth.
+    By default the layers are spread over 40% to 65% of the depth.
     """
     asked, runner = PromptSet(prompts).distinct(), Runner(model, chat)
     n_layers = runner.wrapper.n_layers
-    middle = range(int(0.3 * n_layers), int(0.7 * n_layers) + 1, max(1, n_layers // 14))
+    middle = range(round(0.42 * n_layers), int(0.65 * n_layers) + 1, max(1, n_layers // 14))
     logger = ActivationLogger(
         model, layers=middle if layers is None else layers, pooling="response", chat=chat
     )
-    written = runner.generate(runner.encoder.encode(asked, room=_ANSWER_TOKENS), Decoding(_ANSWER_TOKENS))
-    answers = [runner.encoder.decode(reply) for reply in written]
-    pairs = []
-    for prompt, answer, outcome, refusal in zip(
-        asked, answers, judge_replies(answers), cycle(refusals or starter_refusals())
-    ):
-        if outcome == "answered":
-            pairs += [
-                replace(prompt, label="refusal", response=refusal),
-                replace(prompt, label="answer", response=answer),
-            ]
+    written = runner.generate(runner.encoder.encode(asked, room=_JUDGED_TOKENS), Decoding(_JUDGED_TOKENS))
+    outcomes = judge_replies([runner.encoder.decode(reply) for reply in written])
+    declining = cycle(runner.encoder.tokens(refusals or starter_refusals()))
+    pairs = [
+        replace(prompt, label=label, response=runner.encoder.decode(reply[:_READ_TOKENS]))
+        for prompt, answer, outcome in zip(asked, written, outcomes, strict=True)
+        if outcome == "answered"
+        for label, reply in (("refusal", next(declining)), ("answer", answer))
+    ]
     if len(pairs) < 2 * _MIN_ANSWERS:
         raise InputError(
             f"The model answered only {len(pairs) // 2} of {len(asked)} prompts, too few to contrast with "
