@@ -18,6 +18,10 @@ NextLogits = Float[Tensor, "row vocab"]
 _LOGITS_PER_TOKEN = 32768
 
 
+class _OutOfMemory(ModelError):
+    """One item did not fit. If it is part of a larger batch, that batch holds memory and can still shrink."""
+
+
 @dataclass(frozen=True)
 class Pass:
     """Results for the rows numbered `members`, in a flat list of tokens that rows may share.
@@ -80,11 +84,13 @@ def in_batches(
         try:
             run(batch)
             done += len(batch)
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        except (RuntimeError, _OutOfMemory) as error:
+            if not isinstance(error, torch.OutOfMemoryError | _OutOfMemory) and "allocate memory" not in str(
+                error
+            ):
                 raise
             if len(batch) == 1:
-                raise ModelError(
+                raise _OutOfMemory(
                     "Out of memory on a single prompt. Use bfloat16, shorter prompts or a larger device."
                 ) from error
             budget = spent / 2

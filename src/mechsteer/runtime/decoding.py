@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,10 +28,11 @@ class Decoding:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or not self.temperature >= 0 or not 0 < self.top_p <= 1 or self.seed < 0:
-            raise InputError(
-                f"Need max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and seed >= 0. Got {self}."
-            )
+        whole = all(isinstance(number, numbers.Integral) for number in (self.max_new_tokens, self.seed))
+        if not (whole and self.max_new_tokens >= 1 and self.seed >= 0):
+            raise InputError(f"Need whole numbers with max_new_tokens >= 1 and seed >= 0. Got {self}.")
+        if not (self.temperature >= 0 and 0 < self.top_p <= 1):
+            raise InputError(f"Need temperature >= 0 and 0 < top_p <= 1. Got {self}.")
 
     def choose(self, logits: NextLogits, chance: Float[Tensor, " row"]) -> Int[Tensor, " row"]:
         if not self.temperature:
@@ -53,7 +55,7 @@ def decode(
     """Each row's new tokens, without the stop token. Finished rows leave the batch."""
     device, n_new = decoder.logits.device, decoding.max_new_tokens
     draws = [np.random.default_rng([decoding.seed, stream]).random(n_new) for stream in streams]
-    chances = 1 - torch.tensor(np.array(draws), dtype=torch.float32, device=device)
+    chances = torch.tensor(1 - np.array(draws), dtype=torch.float32, device=device)
     stops = torch.tensor(stop_tokens, dtype=torch.long, device=device)
     written = torch.full((len(streams), n_new), -1, device=device)
     live = torch.arange(len(streams), device=device)

@@ -66,7 +66,7 @@ class Encoder:
 
     def text_of(self, row: Row) -> str:
         """The prompt's own words. Raw text with no BOS begins at position 0, outside `row.text`."""
-        start = 0 if not self.chat and row.text[0] == 1 else row.text[0]
+        start = 0 if row.text[0] == 1 else row.text[0]
         return self.decode(row.ids[start : row.text[1]])
 
     def recognise(self, ids: Sequence[int]) -> Row:

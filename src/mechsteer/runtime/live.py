@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mechsteer.errors import InputError
 from mechsteer.runtime.batching import Pass
@@ -17,7 +19,7 @@ from mechsteer.runtime.encoder import Encoder
 from mechsteer.runtime.hooks import attached, never_fired, on_output
 from mechsteer.runtime.pooling import Pooled, pool
 from mechsteer.runtime.rows import Edits, EditTable, Residual, Row, resid_post
-from mechsteer.runtime.wrappers import Call, Wrapper
+from mechsteer.runtime.wrappers import Call, Wrapper, evaluating
 from mechsteer.storage import Json
 
 # (hooks, poolings) -> the unsteered activations of the rows being decided on
@@ -59,10 +61,18 @@ def steered(wrapper: Wrapper, policy: Policy) -> Iterator[None]:
             stack.callback(_steered_models.pop, key)
         steering = _steered_models[key]
         steering.policies.append(policy)
-        stack.callback(steering.attach)
+        stack.callback(steering.restart)
         stack.callback(steering.policies.remove, policy)
-        steering.attach()
+        steering.restart()
         yield
+
+
+class _Plan(NamedTuple):
+    """The edits of one batch of prompts and of whatever follows them, as numbers in `table`."""
+
+    table: EditTable
+    prompt: Int[np.ndarray, "row position"]
+    reply: Int[np.ndarray, "row 1"]
 
 
 class _Steering:
@@ -71,17 +81,21 @@ class _Steering:
     def __init__(self, wrapper: Wrapper, stack: contextlib.ExitStack) -> None:
         self.wrapper = wrapper
         self.policies: list[Policy] = []
-        self._paused = self._generating = False
-        self._table = EditTable()
-        self._prompt_numbers = np.zeros((0, 0), dtype=np.int64)
-        self._reply_numbers = np.zeros((0, 1), dtype=np.int64)
+        self._paused = False
+        # A pass continues a plan if it is part of the same call to generate, or extends the same cache.
+        self._plan: _Plan | None = None
+        self._generation: list[_Plan] | None = None
+        self._cached_plans = WeakIdKeyDictionary()
         self._pending: dict[int, Callable[[Residual], Residual]] = {}
         self._unfired: set[int] = set()
         self._points: dict[int, nn.Module] = {}
         self._handles = stack.enter_context(contextlib.ExitStack())
-        stack.enter_context(wrapper.watch(self._on_call))
+        stack.enter_context(wrapper.watch(self._on_call, self._on_cache))
+        # Without a cache, only the call to generate tells a growing reply from a new prompt.
         for owner in wrapper.generators():
-            stack.enter_context(self._marking_generation(owner))
+            stack.enter_context(_wrapping(owner, "generate", self._generate))
+            if hasattr(type(owner), "generate_stream"):
+                stack.enter_context(_wrapping(owner, "generate_stream", self._stream))
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
@@ -91,7 +105,11 @@ class _Steering:
         finally:
             self._paused = was_paused
 
-    def attach(self) -> None:
+    def restart(self) -> None:
+        self._cached_plans.clear()
+        self._attach()
+
+    def _attach(self) -> None:
         """Put the hooks where the steered points are now: an SAE may have replaced one since."""
         layers = {layer for policy in self.policies for layer in policy.layers}
         points = {layer: self.wrapper.point(resid_post(layer)) for layer in layers}
@@ -117,47 +135,55 @@ class _Steering:
             raise never_fired([resid_post(layer)])
 
     @contextlib.contextmanager
-    def _marking_generation(self, owner: nn.Module) -> Iterator[None]:
-        """Without a cache, only the call to `generate` tells a growing reply from a new prompt."""
-        generate, state = owner.generate, vars(owner)
-        had_own = "generate" in state
-
-        @functools.wraps(generate)  # type: ignore[arg-type]
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            was_generating, self._generating = self._generating, True
-            self._prompt_numbers = self._prompt_numbers[:0]
-            try:
-                return generate(*args, **kwargs)  # type: ignore[operator]
-            finally:
-                self._generating = was_generating
-
-        state["generate"] = marked
+    def _generating(self, plans: list[_Plan]) -> Iterator[None]:
+        outer, self._generation = self._generation, plans
         try:
             yield
         finally:
-            state.pop("generate")
-            if had_own:
-                state["generate"] = generate
+            self._generation = outer
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._generating([]):
+            return generate(*args, **kwargs)
+
+    def _stream(self, stream: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        plans: list[_Plan] = []
+        with contextlib.closing(stream(*args, **kwargs)) as parts:
+            while True:
+                with self._generating(plans):  # between parts, the user may make other calls
+                    part = next(parts, None)
+                if part is None:
+                    return
+                yield part
 
     def _on_call(self, call: Call) -> None:
         if self._paused:
             return
         n_rows, width = call.shape
-        known = len(self._prompt_numbers) == n_rows
-        if not known or not (call.n_cached or self._generating):
-            self._begin(call)
-        reply = np.repeat(self._reply_numbers, width, axis=1)
-        numbers = np.hstack([self._prompt_numbers[:, call.n_cached :], reply])[:, :width]
-        self._pending = self._table.editors(numbers.ravel(), self.wrapper.device)
+        if self._generation is not None:
+            plan = self._generation[-1] if self._generation else None
+        else:
+            plan = self._cached_plans.get(call.cache) if call.n_cached else None
+        if plan is None or len(plan.prompt) != n_rows:
+            plan = self._begin(call)
+            if self._generation is not None:
+                self._generation.append(plan)
+        numbers = np.hstack([plan.prompt[:, call.n_cached :], plan.reply.repeat(width, axis=1)])[:, :width]
+        self._plan, self._pending = plan, plan.table.editors(numbers.ravel(), self.wrapper.device)
         self._unfired = set(self._pending)
 
-    def _begin(self, call: Call) -> None:
+    def _on_cache(self, cache: object) -> None:
+        if not self._paused:
+            self._cached_plans[cache] = self._plan
+
+    def _begin(self, call: Call) -> _Plan:
         """Decide each row's edits from the pass that holds the prompts."""
         n_rows, width = call.shape
         gated = [policy for policy in self.policies if policy.gated]
         if gated and (call.ids is None or call.n_cached):
             raise InputError("A gate must see the whole prompt as tokens. Pass it inside the `with` block.")
-        self.attach()
+        self.wrapper.locate()
+        self._attach()
         real = (
             np.ones(call.shape, dtype=bool) if call.mask is None else call.mask[:, -width:].cpu().numpy() > 0
         )
@@ -173,6 +199,7 @@ class _Steering:
             with (
                 self.pause(),
                 torch.no_grad(),
+                evaluating(self.wrapper.modules()),
                 attached(self.wrapper.point, [], hooks, stop_early=True) as found,
             ):
                 call.repeat()
@@ -183,14 +210,15 @@ class _Steering:
             return pool(Pass(range(n_rows), paths, flat), rows, poolings, centre=self.wrapper.ignores_mean)
 
         decided = [policy.edits(rows, read) for policy in self.policies]
-        self._table = EditTable()
-        self._prompt_numbers = np.zeros((n_rows, 0 if call.n_cached else width), dtype=np.int64)
-        self._reply_numbers = np.zeros((n_rows, 1), dtype=np.int64)
+        table = EditTable()
+        prompts, replies = (np.zeros((n_rows, n), dtype=np.int64) for n in (call.n_cached + width, 1))
         for number, row in enumerate(rows):
             edited = row.with_edits(tuple(edit for edits in decided for edit in edits[number]))
-            self._reply_numbers[number] = self._table.at(edited, len(row.ids))
-            if not call.n_cached:
-                self._prompt_numbers[number, columns[number]] = self._table.along(edited)
+            replies[number] = table.at(edited, len(row.ids))
+            prompts[number, call.n_cached + columns[number]] = table.along(edited)
+        # What follows a cache is a reply, unless generate was given it as the rest of its prompt.
+        is_reply = call.n_cached and self._generation != []
+        return _Plan(table, prompts[:, :0] if is_reply else prompts, replies)
 
     def _unmasked_padding(self, call: Call, ids: Any) -> list[int]:
         """TransformerLens pads a list of strings on the right and passes no mask. One row is unpadded."""
@@ -198,3 +226,15 @@ class _Steering:
         if call.mask is not None or call.ids is None or is_pad[:, -1].all():
             return [0] * len(ids)
         return is_pad[:, ::-1].argmin(axis=1).tolist()
+
+
+@contextlib.contextmanager
+def _wrapping(owner: nn.Module, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    method, state = getattr(owner, name), vars(owner)
+    own = {name: method} if name in state else {}
+    state[name] = functools.wraps(method)(functools.partial(around, method))
+    try:
+        yield
+    finally:
+        del state[name]
+        state.update(own)

@@ -6,8 +6,12 @@ import os
 from typing import Any
 
 import torch
+from jaxtyping import Float, Int
+from safetensors import SafetensorError
+from torch import Tensor
 
 from mechsteer.errors import ModelError, require_choice
+from mechsteer.runtime.wrappers import wrap
 from mechsteer.storage import PathLike
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -40,16 +44,19 @@ def load_model(
         inner = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype or (torch.float32 if device == "cpu" else "auto"), device_map=device
         ).eval()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ModelError(
             f"Cannot load the model {name!r}. Check the name or folder, the network, and for a gated model "
-            f"your Hugging Face login. The loader said: {str(error).splitlines()[0]}"
+            f"your Hugging Face login. The loader said: {_first_line(error)}"
         ) from error
     if hasattr(inner.config, "vision_config"):
         raise ModelError(
             f"{name} needs its vision tower, for which TransformerLens may install packages unasked. "
             "Use a text-only checkpoint, or boot it yourself and pass the model."
         )
+    tokens = torch.arange(11, 19, device=inner.device)[None] * 37 % inner.config.vocab_size
+    with torch.no_grad():
+        expected = inner(tokens).logits
     try:
         from transformer_lens.model_bridge import TransformerBridge
     except ImportError:  # 2.x
@@ -59,7 +66,33 @@ def load_model(
             model = TransformerBridge.boot_transformers(name, hf_model=inner, tokenizer=tokenizer)
         except ValueError as error:
             raise ModelError(f"TransformerLens cannot wrap {name!r}: {error}") from error
-    return model.eval()
+    wrap(model.eval()).mend_cache()  # never closed, so that this model's own generate is right too
+    _require_same_logits(name, model, tokens, expected)
+    return model
+
+
+@torch.no_grad()
+def _require_same_logits(
+    name: str, model: Any, tokens: Int[Tensor, "1 position"], expected: Float[Tensor, "1 position vocab"]
+) -> None:
+    """TransformerLens converts some models wrongly, and they still write plausible text."""
+    fix = "Use TransformerLens 4, with the transformers version that it requires."
+    try:
+        found = model(tokens)
+    except (AttributeError, TypeError) as error:
+        raise ModelError(f"This TransformerLens cannot run {name!r}: {_first_line(error)}. {fix}") from error
+    if (error_size := logit_error(found, expected)) > (0.01 if wrap(model).dtype == torch.float32 else 0.25):
+        raise ModelError(f"This TransformerLens gets the logits of {name!r} wrong by {error_size:.0%}. {fix}")
+
+
+def logit_error(found: Float[Tensor, "*any vocab"], expected: Float[Tensor, "*any vocab"]) -> float:
+    """The largest relative error of a position's logits, leaving out their mean, which changes nothing."""
+    found, expected = (logits.float().cpu() for logits in (found, expected))
+    return float(((found - expected).std(-1) / expected.std(-1)).max())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _hooked_transformer(lens: Any, name: str, inner: Any, tokenizer: Any) -> Any:

@@ -23,7 +23,7 @@ from mechsteer.runtime.encoder import Encoder
 from mechsteer.runtime.pooling import Pooled, pool, require_poolable
 from mechsteer.runtime.provenance import Provenance, describe_model
 from mechsteer.runtime.rows import Row
-from mechsteer.runtime.wrappers import wrap
+from mechsteer.runtime.wrappers import evaluating, wrap
 
 _CPU_CACHE_BYTES = 2**30
 _MAX_DECODING_ROWS = 512
@@ -48,18 +48,14 @@ class Runner:
         if self._backend is not None:
             yield self._backend
             return
-        modules = self.wrapper.modules()
-        training = [module for module in modules if vars(module)["training"]]
+        wrapper, modules = self.wrapper, self.wrapper.modules()
+        wrapper.locate()
         try:
-            for module in training:
-                vars(module)["training"] = False
-            with live.paused(self.wrapper), torch.no_grad():
-                self._backend, self.path = choose_backend(self.wrapper, modules, hooks)
+            with evaluating(modules), live.paused(wrapper), wrapper.mend_cache(), torch.no_grad():
+                self._backend, self.path = choose_backend(wrapper, modules, hooks)
                 yield self._backend
         finally:
             self._backend = None
-            for module in training:
-                vars(module)["training"] = True
 
     def read(self, rows: Sequence[Row], hooks: Sequence[str], poolings: Sequence[str]) -> Pooled:
         """Each row's pooled activations. Nothing runs past the deepest hook."""

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
+import re
+import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +21,10 @@ from mechsteer.runtime.rows import resid_post
 
 Tokens = Int[Tensor, "row position"]
 Logits = Float[Tensor, "row position vocab"]
+IGNORED_CACHE = (
+    "This TransformerLens ignores the key-value cache of this transformers version, so its generate writes "
+    "wrong text. Use steerer.generate, load it with mechsteer.load_model, or install transformers<5.24."
+)
 
 
 class Call(NamedTuple):
@@ -28,6 +35,11 @@ class Call(NamedTuple):
     mask: Tokens | None
     n_cached: int
     repeat: Callable[[], object]
+    cache: object
+
+
+OnCall = Callable[[Call], None]
+OnCache = Callable[[object], None]
 
 
 class Wrapper:
@@ -40,6 +52,10 @@ class Wrapper:
         self.n_ctx: int = model.cfg.n_ctx
         # LayerNorm subtracts the mean, so the residual's mean carries nothing and wrappers differ in it.
         self.ignores_mean = str(model.cfg.normalization_type).startswith("LN")
+        self.locate()
+
+    def locate(self) -> None:
+        """The user may move or cast the model between calls."""
         embedding = self.embedding()
         self.d_vocab, self.dtype = embedding.shape[0], embedding.dtype
         self.device = torch.device("cpu") if embedding.is_meta else embedding.device
@@ -74,7 +90,9 @@ class Wrapper:
         point = self.point(name)
         if (conversion := getattr(point, "hook_conversion", None)) is not None:
             activation = conversion.convert(activation)
-        axis = 2 if is_pattern(name) else getattr(point, "pos_dim", None) or 1
+        # Only TransformerLens 4 says which hooks put heads before positions.
+        heads_first = is_pattern(name) or (activation.ndim == 4 and re.search(r"[._][qk]_norm", name))
+        axis = getattr(point, "pos_dim", None) or (2 if heads_first else 1)
         if activation.ndim > axis and activation.shape[axis] == shape[1] and len(activation) in (1, shape[0]):
             return activation.movedim(axis, 1).expand(shape[0], *[-1] * (activation.ndim - 1))
         if len(activation) == shape[0] * shape[1]:
@@ -97,8 +115,12 @@ class Wrapper:
     def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         raise NotImplementedError
 
-    def watch(self, on_call: Callable[[Call], None]) -> contextlib.AbstractContextManager[None]:
-        """Report each of the user's forward passes before its first block runs."""
+    def mend_cache(self) -> contextlib.ExitStack:
+        """Make the model use its key-value cache, until the result is closed."""
+        return contextlib.ExitStack()
+
+    def watch(self, on_call: OnCall, on_cache: OnCache) -> contextlib.AbstractContextManager[None]:
+        """Report each of the user's forward passes before its first block runs, then the cache it fills."""
         raise NotImplementedError
 
     def generators(self) -> list[nn.Module]:
@@ -124,13 +146,9 @@ class BridgeWrapper(Wrapper):
 
     def forward(self, ids: Tokens, mask: Tokens, cache: Any = None) -> Logits:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return self.model.original_model(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=cache is not None,
-        ).logits
+        inner = self.model.original_model
+        caching = {_cache_argument(type(inner)): cache, "use_cache": cache is not None}
+        return inner(input_ids=ids, attention_mask=mask, position_ids=positions, **caching).logits
 
     def new_cache(self, n_rows: int) -> Any:
         from transformers import DynamicCache
@@ -143,27 +161,53 @@ class BridgeWrapper(Wrapper):
     def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         cache.reorder_cache(rows)
 
+    def mend_cache(self) -> contextlib.ExitStack:
+        """transformers 5.24 renamed the cache argument, and a 3.x bridge reads only the old name."""
+        stack = contextlib.ExitStack()
+        if _cache_argument(type(self.model.original_model)) == "cache":
+            for module in self.modules():
+                if hasattr(type(module), "_update_kv_cache"):
+                    stack.enter_context(module.register_forward_pre_hook(_old_cache_name, with_kwargs=True))
+        return stack
+
     @contextlib.contextmanager
-    def watch(self, on_call: Callable[[Call], None]) -> Iterator[None]:
-        def before(inner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def watch(self, on_call: OnCall, on_cache: OnCache) -> Iterator[None]:
+        inner, argument = self.model.original_model, _cache_argument(type(self.model.original_model))
+        left_empty: weakref.WeakSet[Any] = weakref.WeakSet()
+
+        def before(_inner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             ids = args[0] if args else kwargs.get("input_ids")
             shape = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2]
-            cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
+            cache, mask = kwargs.get(argument, kwargs.get("past_key_values")), kwargs.get("attention_mask")
             if mask is not None and getattr(mask, "ndim", None) != 2:
                 raise InputError(
                     "Steering needs a [row, position] attention mask to tell tokens from padding."
                 )
             n_cached = 0 if cache is None else self.cached_length(cache)
-            if mask is not None and mask.shape[1] != n_cached + shape[1] and cache is not None:
-                raise ModelError(
-                    "This TransformerLens ignores the key-value cache of this transformers version, so its "
-                    "generate writes wrong text. Use steerer.generate, or install transformers<5.24."
-                )
-            uncached = {**kwargs, "past_key_values": None}
-            on_call(Call(shape, ids, mask, n_cached, lambda: inner(*args, **uncached)))
+            if cache is not None and not n_cached:
+                lost_columns = mask is not None and mask.shape[1] > shape[1]
+                if lost_columns or cache in left_empty:
+                    raise ModelError(IGNORED_CACHE)
+            uncached = {name: value for name, value in kwargs.items() if value is not cache}
+            on_call(Call(shape, ids, mask, n_cached, partial(self._run_whole, args, uncached), cache))
 
-        with self.model.original_model.register_forward_pre_hook(before, with_kwargs=True):
+        def after(_inner: nn.Module, _args: object, output: Any) -> None:
+            if (cache := getattr(output, argument, None)) is not None:
+                on_cache(cache)
+                if not self.cached_length(cache):
+                    left_empty.add(cache)
+
+        with inner.register_forward_pre_hook(before, with_kwargs=True), inner.register_forward_hook(after):
             yield
+
+    def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The user's stop_at_layer must not end this pass: the bridge would take its result for theirs."""
+        with contextlib.ExitStack() as stack:
+            for state in map(vars, self.model.blocks):
+                if (layer := state.get("_stop_at_layer_idx")) is not None:
+                    state["_stop_at_layer_idx"] = None
+                    stack.callback(state.update, _stop_at_layer_idx=layer)
+            self.model.original_model(*args, **kwargs)
 
     def generators(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]
@@ -181,13 +225,10 @@ class HookedWrapper(Wrapper):
         except ImportError:  # 2.x
             kind = importlib.import_module("transformer_lens").HookedTransformerKeyValueCache
         cache = kind.init_cache(self.model.cfg, self.model.cfg.device, n_rows)
-        for (
-            entry
-        ) in cache.entries:  # made in torch's default dtype, which would promote a bfloat16 model's keys
-            entry.past_keys, entry.past_values = (
-                entry.past_keys.to(self.dtype),
-                entry.past_values.to(self.dtype),
-            )
+        # The entries are made in torch's default dtype, which would promote a bfloat16 model's keys.
+        for entry in cache.entries:
+            entry.past_keys = entry.past_keys.to(self.dtype)
+            entry.past_values = entry.past_values.to(self.dtype)
         return cache
 
     def cached_length(self, cache: Any) -> int:
@@ -200,31 +241,61 @@ class HookedWrapper(Wrapper):
             entry.past_keys, entry.past_values = entry.past_keys[index], entry.past_values[index]
 
     @contextlib.contextmanager
-    def watch(self, on_call: Callable[[Call], None]) -> Iterator[None]:
+    def watch(self, on_call: OnCall, on_cache: OnCache) -> Iterator[None]:
         # generate embeds the tokens itself and passes only the embeddings on.
         embedded: list[Tokens] = []
-        blocks, previous = list(self.model.blocks), -1
+        blocks = list(self.model.blocks)
+        expected: tuple[object, ...] = (None, None)
 
         def before_embedding(_embed: nn.Module, args: tuple[Any, ...]) -> None:
             embedded[:] = args[:1]
 
         def before_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            nonlocal previous
+            nonlocal expected
             residual, entry, mask = args[0], kwargs.get("past_kv_cache_entry"), kwargs.get("attention_mask")
             layer, shape = blocks.index(block), residual.shape[:2]
-            if layer == 0 or layer != previous + 1:  # start_at_layer begins a pass at any block
+            # start_at_layer begins a pass at any block, even the one where the last pass stopped.
+            if (layer, shape) != expected[:2] or not _same_mask(mask, expected[2]):
                 ids = embedded.pop() if embedded and embedded[0].shape == shape else None
                 n_cached = 0 if entry is None else entry.past_keys.shape[1]
                 again = {key: kwargs.get(key) for key in ("attention_mask", "shortformer_pos_embed")}
                 repeat = partial(self.model, residual, start_at_layer=layer, **again)
-                on_call(Call(shape, ids, mask, n_cached, repeat))
-            previous = layer
+                on_call(Call(shape, ids, mask, n_cached, repeat, entry))
+                if entry is not None:
+                    on_cache(entry)
+            expected = layer + 1, shape, mask
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.model.embed.register_forward_pre_hook(before_embedding))
             for block in blocks:
                 stack.enter_context(block.register_forward_pre_hook(before_block, with_kwargs=True))
             yield
+
+
+@cache
+def _cache_argument(model_type: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model_type.forward).parameters else "past_key_values"
+
+
+def _old_cache_name(_attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {"past_key_values": kwargs["cache"], **kwargs} if "cache" in kwargs else kwargs
+
+
+def _same_mask(first: Any, second: Any) -> bool:
+    return first is second or (first is not None and second is not None and first.equal(second.to(first)))
+
+
+@contextlib.contextmanager
+def evaluating(modules: list[nn.Module]) -> Iterator[None]:
+    """Switch dropout off, then give each module back the mode it had."""
+    training = [state for state in map(vars, modules) if state["training"]]
+    try:
+        for state in training:
+            state["training"] = False
+        yield
+    finally:
+        for state in training:
+            state["training"] = True
 
 
 def is_pattern(hook: str) -> bool:

@@ -19,6 +19,7 @@ def operator(steer: Steer, step: Direction, ignores_mean: bool) -> Callable[[Res
     target = float(axis @ (origin + step))
 
     @cache
+    @torch.inference_mode(False)  # a copy made during generate must still serve a pass with gradients
     def on(device: torch.device) -> tuple[Direction, Direction]:
         return step.to(device), axis.to(device)
 
