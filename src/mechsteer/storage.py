@@ -8,10 +8,12 @@ import hashlib
 import json
 import os
 import re
+import sys
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, BinaryIO, overload
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
@@ -60,15 +62,19 @@ def write_bytes(path: PathLike, content: bytes, *, overwrite: bool = False) -> P
     path = Path(path)
     if not overwrite:
         require_free(path, unless=content)
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    partial = path.parent / f".mechsteer-{uuid.uuid4().hex}.partial"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _clear_partials(path.parent)
         try:
             with partial.open("wb") as file:
+                held = _hold(file, wait=True)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+                if not held:  # Windows renames no open file
+                    file.close()
+                partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     return path
@@ -89,7 +95,7 @@ def write_csv(path: PathLike, frame: DataFrame, *, overwrite: bool = False) -> P
 
 
 def read_json(path: PathLike, kind: str) -> Json:
-    with _reading(path, kind):
+    with reading(path, kind):
         return _checked(path, kind, json.loads(Path(path).read_bytes()))
 
 
@@ -105,14 +111,14 @@ def write_tensors(
 @contextlib.contextmanager
 def open_tensors(path: PathLike, kind: str) -> Iterator[Any]:
     """A lazy safetensors handle; nothing is read until a tensor is asked for."""
-    with _reading(path, kind):
+    with reading(path, kind):
         file = safe_open(path, framework="pt")
     with file:
         yield file
 
 
 def read_header(path: PathLike, kind: str) -> Json:
-    with _reading(path, kind):
+    with reading(path, kind):
         return _checked(path, kind, _header(path))
 
 
@@ -141,7 +147,7 @@ def read_tree(path: PathLike, kind: str) -> Json:
 
 def kind_of(path: PathLike) -> str:
     """What a stored file says that it holds."""
-    with _reading(path, "result"):
+    with reading(path, "result"):
         try:
             body = _header(path)
         except SafetensorError:
@@ -188,6 +194,26 @@ def unstamp(path: PathLike, kind: str, text: str) -> Json:
     return _checked(path, kind, json.loads(text))
 
 
+def _clear_partials(folder: Path) -> None:
+    """Remove what killed writers left. A live writer holds its file's lock from before the first byte."""
+    for partial in folder.glob(".mechsteer-*.partial"):
+        with contextlib.suppress(OSError), partial.open("r+b") as file:
+            status = partial.stat()
+            if (status.st_size or time.time() - status.st_mtime > 60) and _hold(file, wait=False):
+                partial.unlink()
+
+
+def _hold(file: BinaryIO, *, wait: bool) -> bool:
+    """Lock an open file until it is closed, where the system can."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+    return False
+
+
 def _header(path: PathLike) -> Any:
     with safe_open(path, framework="numpy") as file:
         return json.loads((file.metadata() or {})["mechsteer"])
@@ -206,7 +232,8 @@ def _checked(path: PathLike, kind: str, body: Json) -> Json:
 
 
 @contextlib.contextmanager
-def _reading(path: PathLike, kind: str) -> Iterator[None]:
+def reading(path: PathLike, kind: str) -> Iterator[None]:
+    """Turn a failure to make sense of a file into a message that names it."""
     if not Path(path).is_file():
         raise StorageError(f"There is no file at {path}. Check the path.")
     try:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +41,11 @@ class Recording:
         return cls(
             tuple(body["hooks"]), tuple(body["poolings"]), Provenance(**body["provenance"]), body["steering"]
         )
+
+    @property
+    def own_code(self) -> list[str]:
+        """The user's hooks, modules and gate functions, of which nothing is recorded but the name."""
+        return [*self.provenance.attachments, *re.findall(r'"function": "(.*?)"', json.dumps(self.steering))]
 
     @property
     def columns(self) -> list[tuple[str, str]]:

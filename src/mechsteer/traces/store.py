@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,12 +13,12 @@ from mechsteer import storage
 from mechsteer.errors import InputError, StorageError
 from mechsteer.prompts.prompt import Prompt
 from mechsteer.prompts.prompt_set import PromptSet
-from mechsteer.storage import Json, PathLike
+from mechsteer.storage import PathLike
 from mechsteer.traces.shards import KIND, Recording, Shard, Tensors
 from mechsteer.traces.trace_set import TraceSet, require_same_recording
 
 MANIFEST = "traces.json"
-Entry = tuple[str, Json]  # a prompt's content key, and the prompt
+Entry = tuple[str, Prompt]  # the content key is stored, since hashing would take most of the time to open
 _FIX = "Record into another folder, or use the same model and settings."
 
 
@@ -35,10 +36,17 @@ class TraceStore:
         with storage.lock(folder, "manifest"):
             stored, entries = _contents(folder) or (recording, [])
             require_same_recording(stored, recording, f"The folder {folder}", _FIX)
+            _require_same_labels(entries, prompts, folder)
             store = cls(folder, stored)
             store.refresh()
-            merged = _merged(entries, [(prompt.content_key, prompt.to_json()) for prompt in prompts], folder)
-            body = {"recording": stored.to_json(), "prompts": merged}
+            if store._shards and (code := stored.own_code):
+                warnings.warn(
+                    f"{folder} holds traces made with your own code ({', '.join(code)}), known only by name. "
+                    "If that code has changed since, record into another folder.",
+                    stacklevel=3,
+                )
+            merged = _merged(entries, [(prompt.content_key, prompt) for prompt in prompts])
+            body = {"recording": stored.to_json(), "prompts": [(key, p.to_json()) for key, p in merged]}
             storage.write_json(folder / MANIFEST, "traces", body, overwrite=True)
         return store
 
@@ -89,35 +97,52 @@ def load_traces(path: PathLike) -> TraceSet:
             "are no random sample. Run the recording again to finish it.",
             stacklevel=2,
         )
-    return store.traces(PromptSet(Prompt(**prompt) for _, prompt in stored), [key for key, _ in stored])
+    return store.traces(PromptSet(prompt for _, prompt in stored), [key for key, _ in stored])
 
 
 def _shard_paths(folder: Path) -> list[Path]:
-    # Names that begin with a dot are the operating system's, such as macOS's "._" files.
-    return list(folder.glob("[!.]*.safetensors"))
+    """A vector or sweep saved beside the traces is left alone, and so are macOS's "._" files."""
+    paths = folder.glob("[!.]*.safetensors")
+    return [path for path in paths if path.name.startswith("shard-") or storage.kind_of(path) == KIND]
 
 
 def _contents(folder: Path) -> tuple[Recording, list[Entry]] | None:
     if (folder / MANIFEST).exists():
         body = storage.read_json(folder / MANIFEST, "traces")
-        return Recording.from_json(body["recording"]), [(key, prompt) for key, prompt in body["prompts"]]
+        with storage.reading(folder / MANIFEST, "traces"):
+            return Recording.from_json(body["recording"]), [(key, Prompt(**p)) for key, p in body["prompts"]]
     headers = [storage.read_header(path, KIND) for path in sorted(_shard_paths(folder))]
-    entries = {key: prompt for h in headers for key, prompt in zip(h["keys"], h["prompts"], strict=True)}
-    return (Recording.from_json(headers[0]["recording"]), list(entries.items())) if headers else None
+    if not headers:
+        return None
+    warnings.warn(
+        f"{folder} has lost its {MANIFEST}, so the prompts come from its shards: in another order, and each "
+        "only once. Restore that file to have them as they were recorded.",
+        stacklevel=3,
+    )
+    entries = {key: Prompt(**p) for h in headers for key, p in zip(h["keys"], h["prompts"], strict=True)}
+    return Recording.from_json(headers[0]["recording"]), list(entries.items())
 
 
-def _merged(old: list[Entry], new: list[Entry], folder: Path) -> list[Entry]:
-    """Append what the folder has not been asked for. A known prompt takes its new category and group."""
-    known, latest = dict(old), dict(new)
-    for key in known.keys() & latest.keys():
-        if known[key]["label"] != latest[key]["label"]:
+def _merged(old: list[Entry], new: list[Entry]) -> list[Entry]:
+    """Known rows keep their place and take their latest category; the others are appended."""
+    return list((_by_identity(old) | _by_identity(new)).values())
+
+
+def _by_identity(entries: list[Entry]) -> dict[tuple[str, str | None, int], Entry]:
+    """A row is known by its content, its group, and which repeat of these it is within its list."""
+    repeats: Counter[tuple[str, str | None]] = Counter()
+    rows = {}
+    for key, prompt in entries:
+        repeats[key, prompt.group] += 1
+        rows[key, prompt.group, repeats[key, prompt.group]] = key, prompt
+    return rows
+
+
+def _require_same_labels(stored: list[Entry], prompts: PromptSet, folder: Path) -> None:
+    labels = {prompt.duplicate_key: prompt.label for _, prompt in stored}
+    for prompt in prompts if labels else ():
+        if (label := labels.get(prompt.duplicate_key, prompt.label)) != prompt.label:
             raise InputError(
-                f"The text {Prompt(**known[key]).excerpt} has two labels: {known[key]['label']!r} in "
-                f"{folder} and {latest[key]['label']!r} now. Record it under its stored label, and use "
-                "traces.relabel."
+                f"The text {prompt.excerpt} has two labels: {label!r} in {folder} and {prompt.label!r} now. "
+                "Record it under its stored label, and use traces.relabel."
             )
-    kept = [
-        (key, prompt | latest[key] if latest.get(key, known[key]) != known[key] else prompt)
-        for key, prompt in old
-    ]
-    return kept + [(key, prompt) for key, prompt in new if key not in known]

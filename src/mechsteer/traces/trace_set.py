@@ -129,7 +129,9 @@ class TraceSet(Tabular):
                 yield rows, lambda column: get("/".join(column))[:].index_select(0, within)  # noqa: B023
 
     def take(self, rows: Iterable[int]) -> TraceSet:
-        chosen = np.fromiter(rows, dtype=np.int64)
+        """The traces at these row numbers, or where a mask is true."""
+        given = np.array(list(rows))
+        chosen = np.arange(len(self))[given if len(given) else slice(0)]
         return replace(self, prompts=self.prompts.take(chosen.tolist()), places=self.places[chosen])
 
     def filter(
