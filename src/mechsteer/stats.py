@@ -107,7 +107,7 @@ def auc(scores: ArrayLike, positive: ArrayLike, groups: ArrayLike | None = None)
     from scipy.stats import mannwhitneyu
 
     values, is_positive = np.asarray(scores, dtype=float), np.asarray(positive, dtype=bool)
-    if is_positive.all() or not is_positive.any():
+    if is_positive.all() or not is_positive.any() or np.isnan(values).any():
         return Estimate()
     wins = mannwhitneyu(values[is_positive], values[~is_positive], method="asymptotic").statistic
     area = wins / (is_positive.sum() * (~is_positive).sum())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from mechsteer.errors import InputError
+from mechsteer.errors import InputError, require_choice
 from mechsteer.runtime.pooling import NORM
 from mechsteer.runtime.rows import layer_of
 from mechsteer.traces.trace_set import Column, TraceSet
-from mechsteer.vectors.directions import Contrast, fit_direction
+from mechsteer.vectors.directions import METHODS, Contrast, fit_direction
 from mechsteer.vectors.vector import SteeringVector
 
 
@@ -54,6 +54,7 @@ def build_category_vectors(
 def fit_vectors(
     contrast: Contrast, columns: list[Column], method: str, *, skip_zero: bool = False
 ) -> dict[Column, SteeringVector]:
+    require_choice("method", method, METHODS)
     traces, means = contrast.traces, contrast.means(columns)
     fitted_on = frozenset(prompt.request_key for prompt in traces.prompts)
     counts = Counter(traces.prompts.distinct().labels)
@@ -61,8 +62,6 @@ def fit_vectors(
     vectors = {}
     for column in columns:
         direction, layer = fit_direction(contrast, column, method, means[column]), layer_of(column[0])
-        # Equal activations averaged over classes of unequal size differ by rounding alone.
-        direction = direction * (direction.norm() > 1e-9 * means[column].norm())
         if layer is None or (skip_zero and not direction.any()):
             continue
         details = {

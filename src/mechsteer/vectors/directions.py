@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from mechsteer.errors import InputError, require_choice
+from mechsteer.errors import InputError
 from mechsteer.prompts.splits import clusters
 from mechsteer.traces.trace_set import Column, TraceSet
 
@@ -85,9 +86,10 @@ def fit_direction(
     contrast: Contrast, column: Column, method: str, means: Float[Tensor, "2 d_model"]
 ) -> Direction:
     """The method's axis, as long as the gap between the class means along it and pointing to the positive."""
-    require_choice("method", method, METHODS)
     gap = means[0] - means[1]
-    if method == "mean_diff" or not gap.any():
+    if gap.norm() <= 1e-9 * means.norm():  # equal values averaged over unequal classes differ by rounding
+        return torch.zeros_like(gap)
+    if method == "mean_diff":
         return gap
     axis = {"pca": _pca, "logistic": _logistic, "lda": _lda}[method](contrast, column, means)
     axis = centred(axis, contrast.traces.provenance.ignores_mean)
@@ -159,5 +161,11 @@ def _logistic(contrast: Contrast, column: Column, means: Float[Tensor, "2 d_mode
     scale = values.sub_(values.mean(0)).std(0)
     scale[scale == 0] = 1
     model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000)
-    model.fit(values.div_(scale).numpy(), contrast.is_positive)
+    with _thread_pools().limit(limits=1):  # or NumPy's, SciPy's and torch's spin against each other
+        model.fit(values.div_(scale).numpy(), contrast.is_positive)
     return torch.from_numpy(model.coef_[0]).double() / scale
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from mechsteer.errors import InputError
 from mechsteer.prompts.splits import Split, distinct_rows
 from mechsteer.traces.trace_set import Column, TraceSet
+from mechsteer.vectors.building import fit_vectors
 from mechsteer.vectors.directions import Contrast
+from mechsteer.vectors.vector import SteeringVector
 
 
 def split_contrast(traces: TraceSet, positive: str, negative: str, seed: int) -> Split[Contrast]:
     """The two classes within `traces.split(seed)`. Held-out duplicates count once."""
     Contrast.of(traces, positive, negative)
-    train, *held_out = traces.split(seed)
-    parts = [train, *(part.take(distinct_rows(part.prompts)) for part in held_out)]
-    for name, part in zip(Split._fields, parts, strict=True):
-        for label in {positive, negative} - set(part.prompts.labels):
+    return Split(*_contrasts(traces.split(seed), positive, negative))
+
+
+def hold_out(train: Contrast, seed: int) -> list[Contrast]:
+    """Three quarters of the training prompts, and the rest."""
+    return _contrasts(train.traces.split(seed, (0.75, 0.25, 0))[:2], train.positive, train.negative)
+
+
+def _contrasts(parts: Sequence[TraceSet], positive: str, negative: str) -> list[Contrast]:
+    kept = [parts[0], *(part.take(distinct_rows(part.prompts)) for part in parts[1:])]
+    for name, part in zip(Split._fields, kept, strict=False):
+        for label in sorted({positive, negative} - set(part.prompts.labels)):
             raise InputError(
                 f"The class {label!r} has too few distinct prompts or groups to put one in the {name} split. "
                 "Give it at least 5."
             )
-    return Split(*(Contrast.of(part, positive, negative) for part in parts))
+    return [Contrast.of(part, positive, negative) for part in kept]
+
+
+def fit_candidates(contrast: Contrast, columns: list[Column], method: str) -> dict[Column, SteeringVector]:
+    """A vector for each column at which the classes differ."""
+    vectors = fit_vectors(contrast, columns, method, skip_zero=True)
+    if not vectors:
+        raise InputError(
+            f"{contrast.positive!r} and {contrast.negative!r} have the same mean at every layer: "
+            "every vector is zero. Check the labels, or record other layers."
+        )
+    return vectors
 
 
 def candidate_columns(

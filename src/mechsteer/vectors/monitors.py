@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from mechsteer import stats
-from mechsteer.errors import InputError
+from mechsteer.errors import InputError, require_choice
 from mechsteer.storage import Json
-from mechsteer.traces.trace_set import TraceSet
+from mechsteer.traces.trace_set import Column, TraceSet
 from mechsteer.vectors.building import fit_vectors
-from mechsteer.vectors.directions import Contrast, centred
+from mechsteer.vectors.directions import METHODS, Contrast, project
 from mechsteer.vectors.gates import Monitor
-from mechsteer.vectors.holdout import candidate_columns, split_contrast
+from mechsteer.vectors.holdout import candidate_columns, fit_candidates, hold_out, split_contrast
 
 
 def fit_monitor(
@@ -30,12 +30,16 @@ def fit_monitor(
     method: str | Iterable[str] = ("lda", "logistic"),
     seed: int = 0,
 ) -> Monitor:
-    """Fit on the training part of `traces.split(seed)`; choose, and set the threshold, on validation.
+    """Fit on the training part of `traces.split(seed)`, set the threshold on validation, report on test.
 
-    The rate is held for each category of the negative class. Whatever is left open is chosen.
+    The rate is held for each category of the negative class. Whatever is left open is chosen on a quarter
+    of the training prompts.
     """
     if not 0 < false_positive_rate < 1:
         raise InputError(f"A false-positive rate lies between 0 and 1, and {false_positive_rate} does not.")
+    methods = [method] if isinstance(method, str) else list(method)
+    for name in methods or [None]:
+        require_choice("method", name, METHODS)
     poolings = [pooling] if pooling else [name for name in traces.poolings if name in ("mean", "last")]
     if not poolings or not set(poolings) <= {"mean", "last"}:
         raise InputError("A monitor reads the prompt, so it needs traces with 'mean' or 'last' pooling.")
@@ -62,25 +66,32 @@ def fit_monitor(
             stacklevel=2,
         )
 
-    ranked = []
-    for name in [method] if isinstance(method, str) else method:
-        for vector in fit_vectors(train, columns, name, skip_zero=True).values():
-            axis = centred(vector.direction, traces.provenance.ignores_mean)
-            monitor = Monitor(replace(vector, direction=axis), math.nan, false_positive_rate, supported, [])
-            scores = monitor.score(validation.traces)
-            threshold = max(threshold_for(scores[rows], false_positive_rate) for rows in negatives.values())
-            merit = (
-                stats.auc(scores, validation.is_positive),
-                stats.effect_size(scores, validation.is_positive),
-            )
-            ranked.append((merit, replace(monitor, threshold=threshold)))
-    if not ranked:
-        raise InputError(
-            f"{positive!r} and {negative!r} have the same mean at every layer: every vector is zero."
-        )
-    best = max(ranked, key=lambda entry: entry[0])[1]
-    seen = best.vector.fitted_on | {prompt.request_key for prompt in validation.traces.prompts}
-    return replace(best, vector=replace(best.vector, fitted_on=seen), test_rows=_test_rows(best, test))
+    method, column = _choose(train, methods, columns, seed)
+    vector = fit_vectors(train, [column], method)[column]
+    seen = vector.fitted_on | {prompt.request_key for prompt in validation.traces.prompts}
+    vector = replace(vector, direction=vector.axis, fitted_on=seen)
+    monitor = Monitor(vector, math.nan, false_positive_rate, supported, [])
+    scores = monitor.score(validation.traces)
+    threshold = max(threshold_for(scores[rows], false_positive_rate) for rows in negatives.values())
+    monitor = replace(monitor, threshold=threshold)
+    return replace(monitor, test_rows=_test_rows(monitor, test))
+
+
+def _choose(train: Contrast, methods: list[str], columns: list[Column], seed: int) -> tuple[str, Column]:
+    """Choose within the training prompts.
+
+    The winner's negatives score low by luck, so a threshold set on them can flag twice the stated rate.
+    """
+    if len(methods) == len(columns) == 1:
+        return methods[0], columns[0]
+    fit, held_out = hold_out(train, seed)
+    merits = {}
+    for method in methods:
+        axes = {column: vector.axis for column, vector in fit_candidates(fit, columns, method).items()}
+        for column, scores in project(held_out.traces, axes).items():
+            classes = held_out.is_positive
+            merits[method, column] = stats.auc(scores, classes), stats.effect_size(scores, classes)
+    return max(merits, key=merits.__getitem__)
 
 
 def threshold_for(negative_scores: stats.Values, false_positive_rate: float) -> float:

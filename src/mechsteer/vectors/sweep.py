@@ -10,16 +10,14 @@ import numpy as np
 
 from mechsteer import stats, storage
 from mechsteer.display import Tabular, table
-from mechsteer.errors import InputError
 from mechsteer.runtime.provenance import Provenance
 from mechsteer.runtime.rows import layer_of
 from mechsteer.stats import Estimate
 from mechsteer.storage import Json, PathLike
 from mechsteer.traces.trace_set import TraceSet
 from mechsteer.vectors.baselines import surface_baselines
-from mechsteer.vectors.building import fit_vectors
-from mechsteer.vectors.directions import Contrast, centred, project
-from mechsteer.vectors.holdout import candidate_columns, split_contrast
+from mechsteer.vectors.directions import Contrast, project
+from mechsteer.vectors.holdout import candidate_columns, fit_candidates, split_contrast
 from mechsteer.vectors.vector import SteeringVector
 
 if TYPE_CHECKING:
@@ -94,15 +92,8 @@ def sweep_layers(
     """Fit on the training part of `traces.split(seed)`, choose on validation, and report once on test."""
     columns = candidate_columns(traces, None, None)
     split = train, validation, test = split_contrast(traces, positive, negative, seed)
-    vectors = fit_vectors(train, columns, method, skip_zero=True)
-    if not vectors:
-        raise InputError(
-            f"{positive!r} and {negative!r} have the same mean at every layer: every vector is zero."
-        )
-    axes = {
-        column: centred(vector.direction, traces.provenance.ignores_mean)
-        for column, vector in vectors.items()
-    }
+    vectors = fit_candidates(train, columns, method)
+    axes = {column: vector.axis for column, vector in vectors.items()}
     scores = project(validation.traces, axes)
     rows = {}
     for column in columns:

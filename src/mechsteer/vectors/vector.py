@@ -17,7 +17,7 @@ from mechsteer.errors import InputError, require_choice
 from mechsteer.runtime.provenance import Provenance
 from mechsteer.runtime.rows import resid_post
 from mechsteer.storage import Json, PathLike
-from mechsteer.vectors.directions import Direction
+from mechsteer.vectors.directions import Direction, centred
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -67,6 +67,11 @@ class SteeringVector(Tabular):
     @property
     def hook(self) -> str:
         return resid_post(self.layer)
+
+    @property
+    def axis(self) -> Direction:
+        """The direction less any part that the model cannot see: what to project on."""
+        return centred(self.direction, bool(self.provenance and self.provenance.ignores_mean))
 
     @property
     def norm(self) -> float:
