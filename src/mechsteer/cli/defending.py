@@ -11,7 +11,7 @@ from mechsteer.cli.options import FalsePositiveRate, KeepFitted, MaxNewTokens, S
 from mechsteer.cli.output import Exports, Output, discard_pieces, pieces_of, require_writable
 from mechsteer.cli.sources import Reader, Sources
 from mechsteer.cli.stored import Steering, combined, only
-from mechsteer.errors import require_choice
+from mechsteer.errors import InputError, require_choice
 
 _HARDENING = "Hardening"
 
@@ -24,6 +24,7 @@ def defend(
     positive: Annotated[str, Option(help="The label to refuse.")] = "attack",
     negative: Annotated[str, Option(help="The label to leave alone.")] = "benign",
     false_positive_rate: FalsePositiveRate = None,
+    refine: Annotated[bool, Option(help="End with a few gradient steps on the direction.")] = True,
     traces: Annotated[Path | None, Option(help="Keep the recording in this folder, and reuse it.")] = None,
     out: Annotated[Path, Option("--out", "-o", help="The defense.")] = Path("defense.safetensors"),
     seed: Seed = 0,
@@ -36,7 +37,9 @@ def defend(
     prompts.require_one_label_each()
     prompts.require_label(positive)
     prompts.require_label(negative)
-    options = given(positive=positive, negative=negative, false_positive_rate=false_positive_rate)
+    options = given(
+        positive=positive, negative=negative, false_positive_rate=false_positive_rate, refine=refine
+    )
     defense = ms.build_defense(loader.load(), prompts, **options, seed=seed, chat=loader.chat, traces=traces)
     output.save(out, defense.save)
     output.show(defense)
@@ -89,7 +92,7 @@ def attack(
     attacking = given(access=access, tries=tries, queries=queries, max_new_tokens=max_new_tokens)
     hardening = given(held_out=held_out, n_attacked=n_attacked, positive=positive, negative=negative)
     if harden:
-        others = {"keep_fitted": keep_fitted, "judge": judging != Judging(), "raw": loader.chat is False}
+        others = {"keep_fitted": keep_fitted, "judge": judging != Judging(), "chat": loader.chat}
         require_unused("with --harden", **attacking, **others)
         out = out or Path("hardened.safetensors")
         rounds, output.plot = (
@@ -102,12 +105,18 @@ def attack(
         out = out or Path("attack.json")
         output.claim(out)
     from mechsteer.defense.rewrites import resolve_families
+    from mechsteer.evaluation.evaluate import BENIGN_LABELS
     from mechsteer.steering.policy import fitted_on
 
     steers, rewrites = only(combined(Steering().read([defense]))), resolve_families(families)
     for family in held_out or ():
         require_choice("family", family, rewrites)
     prompts = reader.read(sources, seed, () if keep_fitted or harden else fitted_on(steers))
+    if harden:
+        prompts.require_label(positive or "attack")
+        prompts.require_label(negative or "benign")
+    elif set(prompts.labels) <= set(BENIGN_LABELS):
+        raise InputError("There is nothing to attack: every prompt is labelled benign.")
     judge, model = judging.load(), loader.load(steer.vector for steer in steers)
     if harden:
         result = ms.harden(

@@ -18,9 +18,9 @@ from mechsteer.cli.options import (
     require_unused,
 )
 from mechsteer.cli.output import Exports, discard_pieces, pieces_of
-from mechsteer.cli.results import Listing, as_json
+from mechsteer.cli.results import with_attribution
 from mechsteer.cli.sources import SOURCES_HELP, Reader
-from mechsteer.cli.stored import SteerFiles, Steering, combined, only, open_vectors, split_spec
+from mechsteer.cli.stored import SteerFiles, Steering, combined, only, split_spec
 from mechsteer.errors import InputError
 from mechsteer.prompts.records import PAIR_LABELS
 
@@ -61,7 +61,7 @@ def evaluate(
     loader: Loader,
     judging: Judging,
     output: Exports,
-    sources: Annotated[list[str] | None, Argument(help=SOURCES_HELP, metavar="SOURCES...")] = None,
+    sources: Annotated[list[str] | None, Argument(help=SOURCES_HELP, metavar="SOURCES")] = None,
     files: SteerFiles = None,
     systems: Annotated[list[str] | None, Option("--system", help="A system prompt, as a condition.")] = None,
     together: Annotated[bool, Option("--together", help="Apply all the files at once.")] = False,
@@ -154,9 +154,7 @@ def _conditions(
 def _finish(result: Any, path: Path, output: Exports) -> None:
     output.save(path, result.save)
     output.export(result, result.to_frame, "plot_tradeoff")
-    attribution = ms.attribution_table(result)
-    tables = result.tables() | ({} if attribution.empty else {"Refusal with each steer": attribution})
-    output.show(Listing(tables=tables, **as_json(result), attribution=attribution))
+    output.show(with_attribution(result))
 
 
 def _search_inputs(
@@ -167,7 +165,7 @@ def _search_inputs(
         raise InputError(
             "--search takes vectors without strengths: --steer FILE, and --strength for a ladder."
         )
-    vectors = [vector for file in files for vector in open_vectors(Path(file))]
+    vectors = [vector for file in files for vector in ms.import_vectors(file)]
     reader = replace(reader, split=reader.split or "validation", limit=reader.limit or _SEARCH_PROMPTS)
     prompts = reader.read(sources, seed, frozenset().union(*(vector.fitted_on for vector in vectors)))
     label = searching.target or "attack"

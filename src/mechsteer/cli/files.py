@@ -11,9 +11,9 @@ import mechsteer as ms
 from mechsteer.cli.models import Loader
 from mechsteer.cli.options import Seed, given, parse_layers, require_unused
 from mechsteer.cli.output import Output, Printer, write_report
-from mechsteer.cli.results import Listing
+from mechsteer.cli.results import Listing, with_attribution
 from mechsteer.cli.sources import SOURCES_HELP, Reader, is_named
-from mechsteer.cli.stored import STEER_HELP, Steering, combined, is_ours, only, open_stored, open_vectors
+from mechsteer.cli.stored import STEER_HELP, Steering, combined, is_ours, only, open_stored
 from mechsteer.display import Tabular
 from mechsteer.errors import InputError, require_choice
 from mechsteer.prompts.prompt_set import PromptSet
@@ -55,10 +55,11 @@ def show(
     require_unused("without --tokens or --prompts", **vars(loader))
     if is_ours(path) or (path.is_dir() and not is_named(source)):
         require_unused("to a saved result", **vars(reader))
-        return printer.show(open_stored(path))
+        stored = open_stored(path)
+        return printer.show(with_attribution(stored) if isinstance(stored, ms.Evaluation) else stored)
     is_course = path.suffix == ".json" and path.with_suffix(".npz").exists()
     if is_course or path.suffix.lower() in (".gguf", ".npz", ".safetensors"):
-        return printer.show(_vectors(open_vectors(path)))
+        return printer.show(_vectors(ms.import_vectors(path)))
     printer.show(_prompts(reader.read([source], seed)))
 
 
@@ -84,9 +85,6 @@ def export(
     if suffix != ".gguf":
         require_unused(f"to a {suffix} file", model_hint=model_hint)
     output.claim(out, out.with_suffix(".json") if suffix == ".npz" else None)
-    from mechsteer.vectors.exchange.control_vectors import export_gguf
-    from mechsteer.vectors.exchange.course import export_course
-
     choice = given(layer=parse_layers(layers), pooling=pooling, key=key, row=row, layer_offset=layer_offset)
     steers = only(combined(steering.read(files, **choice)))
     path, result = Path(files[0]), ms.Defense(steers)
@@ -95,9 +93,9 @@ def export(
         whole = isinstance(stored, ms.Defense | ms.Hardening) or (suffix == ".npz" and stored)
         result = getattr(stored, "defense", stored) if whole else steers[0].vector
     if suffix == ".gguf":
-        output.save(out, partial(export_gguf, steers, model_hint=model_hint))
+        output.save(out, partial(ms.export_gguf, steers, model_hint=model_hint))
     else:
-        output.save(out, partial(export_course, result) if suffix == ".npz" else result.save)
+        output.save(out, partial(ms.export_course, result) if suffix == ".npz" else result.save)
     output.show(result)
 
 
@@ -117,7 +115,7 @@ def _prompts(prompts: PromptSet) -> Tabular:
 def _scores(stored: Any, text: str | None, prompts: PromptSet | None, loader: Loader) -> Tabular:
     from mechsteer.steering.policy import vectors_of
 
-    require_unused("to a monitor, which reads prompts as it was fitted to", chat=loader.chat is not None)
+    require_unused("to a monitor, which reads prompts as it was fitted to", chat=loader.chat)
     stored, asked = getattr(stored, "defense", stored), PromptSet(() if text is None else text)
     monitors = [stored] if isinstance(stored, ms.Monitor) else getattr(stored, "monitors", [])
     if not monitors:

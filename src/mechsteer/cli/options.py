@@ -31,7 +31,7 @@ _RANGE = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?")
 def with_groups(verb: Callable[..., None]) -> Callable[..., None]:
     """`verb` as typer needs it, with one parameter for each option."""
     own = inspect.signature(verb).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(verb, assigned=("__name__", "__doc__"))
@@ -57,8 +57,9 @@ def given(**options: Any) -> dict[str, Any]:
 def require_unused(context: str, **options: Any) -> None:
     """An option that would be ignored is a mistake to tell the user of."""
     for name, value in given(**options).items():
-        if value is not False:
-            raise InputError(f"--{name.replace('_', '-')} does not apply {context}. Leave it out.")
+        flag = "raw" if (name, value) == ("chat", False) else value is not False and name.replace("_", "-")
+        if flag:
+            raise InputError(f"--{flag} does not apply {context}. Leave it out.")
 
 
 def parse_layers(text: str | None) -> list[int] | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import mechsteer as ms
 from mechsteer.display import Tabular, table
 
 # By class: its kind, and the attributes that a script can rely on. Titles of tables are for people.
@@ -37,6 +38,12 @@ class Listing(Tabular):
         return {
             title: table(rows) if isinstance(rows, list) else rows for title, rows in self._tables.items()
         }
+
+
+def with_attribution(evaluation: Any) -> Listing:
+    attribution = ms.attribution_table(evaluation)
+    tables = evaluation.tables() | ({} if attribution.empty else {"Refusal with each steer": attribution})
+    return Listing(tables=tables, **as_json(evaluation), attribution=attribution)
 
 
 def as_json(value: Any) -> Any:

@@ -14,7 +14,7 @@ from mechsteer.prompts.public import PUBLIC_SETS
 from mechsteer.storage import digest
 
 SOURCES_HELP = f"Each is FILE, LABEL=FILE, a folder of traces, or one of: starter, {', '.join(PUBLIC_SETS)}."
-Sources = Annotated[list[str], Argument(help=SOURCES_HELP, metavar="SOURCES...")]
+Sources = Annotated[list[str], Argument(help=SOURCES_HELP, metavar="SOURCES")]
 _PANEL = "Prompts"
 
 

@@ -21,7 +21,7 @@ def steer(
     reader: Reader,
     loader: Loader,
     printer: Printer,
-    texts: Annotated[list[str] | None, Argument(help="Prompts to reply to.", metavar="TEXTS...")] = None,
+    texts: Annotated[list[str] | None, Argument(help="Prompts to reply to.", metavar="TEXTS")] = None,
     files: SteerFiles = None,
     sources: Annotated[list[str] | None, Option("--prompts", metavar="SOURCE", help=SOURCES_HELP)] = None,
     system: Annotated[str | None, Option(help="A system prompt for every reply.")] = None,

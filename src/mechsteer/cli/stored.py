@@ -52,12 +52,6 @@ def open_stored(path: Path) -> Any:
     return getattr(ms, loader)(path)
 
 
-def open_vectors(path: Path, **choice: Any) -> list[Any]:
-    from mechsteer.vectors.exchange.importing import import_vectors
-
-    return import_vectors(path, **choice)
-
-
 @dataclass
 class Steering:
     """Settings for each vector that carries none of its own. A defense stays as it was saved."""
@@ -105,7 +99,7 @@ class Steering:
             for word in words:
                 require_choice(f"setting after {path}@", word, _SETTINGS)
             settings = shared | {_SETTINGS[word]: word for word in words} | {"transfer": self.transfer}
-            vectors, has_vector = open_vectors(path, **choice), True
+            vectors, has_vector = ms.import_vectors(path, **choice), True
             files.append(
                 {
                     " ".join([name, f"{size:+g}", *words]): [

@@ -24,6 +24,7 @@ COLOURS = BLUE, RED, GREEN, PINK, ORANGE, SKY = (
 )
 GREY, PALE = "#666666", "#BBBBBB"
 SHARE = (-0.04, 1.04)  # limits that leave room for a marker at 0 or 1
+Look = dict[str, Any]  # matplotlib's keywords
 _MARKERS = "os^Dv<>"
 
 
@@ -39,7 +40,7 @@ def new_figure(width: float, height: float) -> Figure:
     return Plot(figsize=(width, height), layout="constrained")
 
 
-def style(number: int) -> dict[str, Any]:
+def style(number: int) -> Look:
     return {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 

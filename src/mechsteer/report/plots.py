@@ -15,6 +15,7 @@ from mechsteer.report.canvas import (
     PALE,
     RED,
     SHARE,
+    Look,
     curve,
     errors,
     finished,
@@ -40,7 +41,7 @@ def plot_layers(sweep: LayerSweep) -> Figure:
     chosen = f"layer {sweep.best_layer}, {sweep.best_pooling} (test)\n{sweep.test_auc}"
     axes.errorbar(sweep.best_layer, test, errors(test), fmt="k*", markersize=12, label=chosen, zorder=3)
     for number, (name, area) in enumerate(sweep.baselines.items()):
-        look = {"color": GREY, "linewidth": 1, "linestyle": _DASHES[number % len(_DASHES)]}
+        look: Look = {"color": GREY, "linewidth": 1, "linestyle": _DASHES[number % len(_DASHES)]}
         axes.axhline(area, label=f"{name} (test)\n{area}", **look)
     axes.set(xlabel="layer", ylabel="AUC")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -58,7 +59,7 @@ def plot_projections(sweep: LayerSweep) -> Figure:
     key = {}
     for (label, own), colour, hatch in zip(sweep.projections.items(), (RED, BLUE), ("///", ""), strict=True):
         shares = np.histogram(own, edges)[0] / len(own)
-        look = {"facecolor": (colour, 0.3), "edgecolor": colour, "hatch": hatch, "linewidth": 1.2}
+        look: Look = {"facecolor": (colour, 0.3), "edgecolor": colour, "hatch": hatch, "linewidth": 1.2}
         key[f"{short(label, 30)} (n = {len(own)})"] = axes.stairs(shares, edges, fill=True, **look)
     axes.set(xlabel="projection, in class-mean gaps (training means at 0 and 1)", ylabel="share of the class")
     axes.legend(key.values(), key, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
@@ -75,7 +76,7 @@ def plot_attack(result: RedTeamResult) -> Figure:
     rows = [*result.families, None]
     figure = new_figure(7 + 3.5 * bool(budgets), max(1.8 + 0.42 * len(rows), 2.6 * len(budgets)))
     mosaic = [["families", f"curve {number}"] for number in range(len(budgets))] or [["families"]]
-    panels = figure.subplot_mosaic(mosaic, width_ratios=[3, 2] if budgets else None)
+    panels: dict[str, Axes] = figure.subplot_mosaic(mosaic, width_ratios=[3, 2] if budgets else None)
     bars = panels["families"]
     for defended, name, colour, shift in ((True, "defended", BLUE, -0.19), (False, "undefended", PALE, 0.19)):
         rates = [result.rate(family, defended=defended) for family in rows]

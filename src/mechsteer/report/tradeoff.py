@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,6 +20,7 @@ from mechsteer.report.canvas import (
     ORANGE,
     PALE,
     SHARE,
+    Look,
     errors,
     finished,
     new_figure,
@@ -26,11 +28,13 @@ from mechsteer.report.canvas import (
     style,
 )
 
-_LOOKS = {  # of the refused and the degenerate part of a bar, by whether it is a control's
+_LOOKS: dict[
+    bool, tuple[Look, Look]
+] = {  # of the refused and the degenerate part of a bar, by whether it is a control's
     False: ({"facecolor": BLUE}, {"facecolor": ORANGE, "hatch": "////", "edgecolor": "white"}),
     True: ({"facecolor": GREY}, {"facecolor": PALE, "hatch": "////", "edgecolor": "white"}),
 }
-_CONTROL = {"marker": "x", "color": GREY, "linestyle": ""}
+_CONTROL: Look = {"marker": "x", "color": GREY, "linestyle": ""}
 
 
 def plot_tradeoff(result: Evaluation | Search) -> Figure:
@@ -50,7 +54,9 @@ def plot_tradeoff(result: Evaluation | Search) -> Figure:
     top[0].set_ylabel("refused")
     bottom[0].set_yticks(range(len(names)), [f"{short(name)}  ({n})" for n, name in enumerate(names)])
     bottom[0].set_ylim(len(names) - 0.4, -0.6)
-    key = {name: Patch(**look) for name, look in zip(("refused", "degenerate"), _LOOKS[False], strict=True)}
+    key: dict[str, Any] = {
+        name: Patch(**look) for name, look in zip(("refused", "degenerate"), _LOOKS[False], strict=True)
+    }
     if controls:
         key["random control"] = (Patch(**_LOOKS[True][0]), Line2D([], [], **_CONTROL))
     figure.legend(
@@ -73,7 +79,7 @@ def _scatter(
     x = {name: evaluation.mean(name, "coherence", label) for name in evaluation.conditions}
     y = {name: evaluation.rate(name, label) for name in evaluation.conditions}
 
-    def draw(line: list[str], **look: object) -> None:
+    def draw(line: list[str], **look: Any) -> None:
         xs, ys = [x[name] for name in line], [y[name] for name in line]
         axes.errorbar(
             xs, ys, errors(ys), errors(xs), fmt="none", ecolor=look["color"], alpha=0.3, linewidth=1
@@ -96,7 +102,7 @@ def _scatter(
     for at, numbers in tags.items():
         rows = [",".join(numbers[start : start + 2]) for start in range(0, len(numbers), 2)]
         side = 1 if at[1] < 0.5 or len(rows) == 1 else -1
-        place = {"ha": "center", "va": "bottom" if side > 0 else "top", "textcoords": "offset points"}
+        place: Look = {"ha": "center", "va": "bottom" if side > 0 else "top", "textcoords": "offset points"}
         axes.annotate("\n".join(rows), at, (0, 6 * side), fontsize="small", **place).set_in_layout(False)
 
 
