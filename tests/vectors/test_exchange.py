@@ -205,8 +205,8 @@ def test_truncated_exports_are_named(sweep, tmp_path):
 
 
 def test_our_own_files_are_not_read_as_bare_tensors(sweep, tmp_path):
-    for path in sweep.save(tmp_path / "sweep"), sweep.vector.save(tmp_path / "v.safetensors"):
+    for path in sweep.save(tmp_path / "sweep.json"), sweep.vector.save(tmp_path / "v.safetensors"):
         (vector,) = import_vectors(path)
         assert (vector.fingerprint, vector.provenance) == (sweep.vector.fingerprint, sweep.provenance)
-    (other,) = import_vectors(tmp_path / "sweep", layer=2, pooling="mean")
+    (other,) = import_vectors(tmp_path / "sweep.json", layer=2, pooling="mean")
     assert other.fingerprint == sweep.vectors[2, "mean"].fingerprint

@@ -38,7 +38,7 @@ def fit_monitor(
     if not 0 < false_positive_rate < 1:
         raise InputError(f"A false-positive rate lies between 0 and 1, and {false_positive_rate} does not.")
     methods = [method] if isinstance(method, str) else list(method)
-    for name in methods or [None]:
+    for name in methods or [""]:
         require_choice("method", name, METHODS)
     poolings = [pooling] if pooling else [name for name in traces.poolings if name in ("mean", "last")]
     if not poolings or not set(poolings) <= {"mean", "last"}:

@@ -68,7 +68,7 @@ class LayerSweep(Tabular):
         return tables | ({"Test, by category": self.by_category} if self.category_rows else {})
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        shared = {"provenance": None, "fitted_on": []}  # the same for every vector, so stored once
+        shared: Json = {"provenance": None, "fitted_on": []}  # the same for every vector, so stored once
         tree = {
             **stats.encode_estimates(vars(self)),
             "vectors": [vector.to_tree() | shared for vector in self.vectors.values()],

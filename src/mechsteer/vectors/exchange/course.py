@@ -37,8 +37,8 @@ def export_course(source: LayerSweep | SteeringVector, path: PathLike, *, overwr
     facts = best.details
     if facts.get("pooling") not in _POOLINGS or best.typical_norm is None:
         raise InputError(
-            f"The course's files need a vector fitted with 'mean' or 'last' pooling, unlike {best.name!r}. "
-            "Use export_gguf."
+            "The course's files need a vector with 'mean' or 'last' pooling and a typical norm, "
+            f"unlike {best.name!r}. Use export_gguf."
         )
     layers = sorted({layer for layer, pooling in vectors if pooling in _POOLINGS})
     found = {(row["layer"], row["pooling"]): float(row["auc"]) for row in sweep.layer_rows} if sweep else {}

@@ -80,8 +80,6 @@ def _kind(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix == ".gguf":
         return "GGUF"
-    if suffix == ".json":
-        return "course"
     if suffix == ".npz":
         with zipfile.ZipFile(path) as archive:
             return "course" if "best_layer.npy" in archive.namelist() else "bare tensor"
@@ -93,7 +91,7 @@ def _kind(path: Path) -> str:
         return "sweep" if storage.kind_of(path) == "sweep" else "vector"  # ours, under any name
     except StorageError:
         require_choice(f"kind of vector file for {path.name}:", suffix, (".gguf", ".json", *SUFFIXES))
-        return "bare tensor"
+        return "course" if suffix == ".json" else "bare tensor"
 
 
 def _at(layers: list[int] | None, vectors: list[SteeringVector], path: Path) -> list[SteeringVector]:
