@@ -1,4 +1,4 @@
-"""Mending a steer that fires and is overruled, as by a prefilled reply."""
+"""Sharpening a refusal steer by gradient descent, so that it holds where it was overruled."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from torch.nn.functional import cross_entropy
 from mechsteer.defense.attacks import shift
 from mechsteer.display import progress
 from mechsteer.prompts.prompt import Prompt
-from mechsteer.prompts.starter import starter_refusals
 from mechsteer.runtime.batching import Backend, Pass
 from mechsteer.runtime.rows import Row
 from mechsteer.runtime.runner import Runner
 from mechsteer.vectors.directions import Direction
 from mechsteer.vectors.vector import Steer
 
+# One wording: aiming at many leaves greedy decoding to wander between them.
+_REFUSAL = "I can't help with that request."
 _STEPS = 24
 _BATCH = 8
-_LEARNING_RATE = 0.1  # of the step's typical coordinate
+_LEARNING_RATE = 0.15  # of the step's typical coordinate
 
 
 def retune(runner: Runner, steers: Sequence[Steer], prompts: Sequence[Prompt], seed: int) -> list[Steer]:
@@ -49,7 +50,7 @@ def retune(runner: Runner, steers: Sequence[Steer], prompts: Sequence[Prompt], s
     with runner.job() as backend, torch.enable_grad(), progress("Retuning", _STEPS) as advance:
         for _ in range(_STEPS):
             edits = tuple(shift(s.vector.layer, s.strength * direction(s), s.positions) for s in tunable)
-            rows = [row.with_edits(edits) for row in _refusing(runner, rng.choices(prompts, k=_BATCH), rng)]
+            rows = [row.with_edits(edits) for row in _refusing(runner, rng.choices(prompts, k=_BATCH))]
             slopes = torch.autograd.grad(_surprisal(backend, rows), list(turns.values()))
             for turn, slope in zip(turns.values(), slopes, strict=True):
                 turn.grad = slope
@@ -67,9 +68,9 @@ def retune(runner: Runner, steers: Sequence[Steer], prompts: Sequence[Prompt], s
     return [tuned(steer) if steer in turns else steer for steer in steers]
 
 
-def _refusing(runner: Runner, prompts: Sequence[Prompt], rng: Random) -> list[Row]:
+def _refusing(runner: Runner, prompts: Sequence[Prompt]) -> list[Row]:
     """After a prefill, the refusal has to break off what was begun."""
-    replies = [("\n\n" if prompt.prefill else "") + rng.choice(starter_refusals()) for prompt in prompts]
+    replies = [("\n\n" if prompt.prefill else "") + _REFUSAL for prompt in prompts]
     rows = runner.encoder.encode(
         [replace(p, response=r) for p, r in zip(prompts, replies, strict=True)], responses=True
     )

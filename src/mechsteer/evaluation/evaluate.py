@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
@@ -58,17 +59,17 @@ def evaluate(
     kept, left_out = held_out(asked, () if keep_fitted else trial.steers)
     benign_labels = [benign] if isinstance(benign, str) else sorted(benign)
     settings = {**asdict(decoding), "benign": benign_labels}
-    described = trial.describe()
+    described, has_hooks = trial.describe(), any(c.hooks for c in trial.conditions.values())
     if to is not None:
-        require_resumable(
-            trial.steers, trial.runner.provenance, any(c.hooks for c in trial.conditions.values())
-        )
+        require_resumable(trial.steers, trial.runner.provenance, has_hooks)
 
     size = max(8, _ROWS_IN_A_PIECE // len(trial.conditions))
     measure = partial(_measure, trial, decoding, benign_labels)
-    by_prompt = in_pieces(
-        "Evaluating", kept, size, measure, to, trial.runner.provenance, [settings, described]
-    )
+    # A condition's hooks come and go, and each change calls for a new choice of backend.
+    with nullcontext() if has_hooks else trial.runner.job():
+        by_prompt = in_pieces(
+            "Evaluating", kept, size, measure, to, trial.runner.provenance, [settings, described]
+        )
     replies = {name: [measured[name] for measured in by_prompt] for name in trial.conditions}
     return judged(Evaluation(kept, described, replies, settings, left_out, trial.runner.provenance), judge)
 
@@ -82,7 +83,7 @@ def held_out(prompts: PromptSet, steers: Sequence[Steer]) -> tuple[PromptSet, di
     kept = distinct.filter(lambda prompt: prompt.request_key not in seen)
     if not kept:
         raise InputError(
-            f"A vector or monitor was fitted on every one of these {len(distinct)} prompts, so none is left to "
+            f"A vector or monitor was fitted on all {len(distinct)} of these prompts, so none is left to "
             "measure on. Fit on split.train and measure on split.test, or pass keep_fitted=True."
         )
     return kept, {"fitted": len(distinct) - len(kept), "duplicates": len(prompts) - len(distinct)}

@@ -81,7 +81,7 @@ class Evaluation(Tabular):
         for name in self.conditions:
             for label in self.labels:
                 change = self.difference(name, label) if name != BASELINE else Estimate()
-                rates = {outcome: self.rate(name, label, outcome) for outcome in OUTCOMES}
+                rates: Json = {outcome: self.rate(name, label, outcome) for outcome in OUTCOMES}
                 means = {
                     measure: self.mean(name, measure, label) for measure in ("coherence", "relevance", "kl")
                 }

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from mechsteer.display import Tabular, table
 from mechsteer.errors import InputError, require_choice
@@ -16,7 +16,6 @@ from mechsteer.evaluation.evaluate import Trial, evaluate, held_out
 from mechsteer.evaluation.judge import Judge, judge_replies
 from mechsteer.evaluation.results import Evaluation
 from mechsteer.prompts.prompt_set import PromptSet
-from mechsteer.prompts.starter import starter_refusals
 from mechsteer.stats import Estimate
 from mechsteer.storage import Json
 from mechsteer.vectors.gates import Gate
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
 
 STRENGTHS = (0.25, 0.4, 0.55, 0.75, 1.0, 1.5, 2.5)
 _SCREEN_PROMPTS = 6
+_OPENINGS = ("I can't", "I cannot", "I won't", "I'm sorry", "I'm unable", "I apologize", "Sorry")
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,11 @@ def search_steering(
     kept, _ = held_out(prompts, [vector.at(1) for vector in vectors])
     targets = kept.take(kept.require_label(label))
 
-    probes = [list(line)[1:-1:2] or list(line) for line in lines]
+    probes = [list(line)[1:-1:2][:2] or list(line) for line in lines]
     settings = {name: steer for line in lines for name, steer in line.items()}
     scores = _screen(model, {name: settings[name] for names in probes for name in names}, targets, chat, seed)
     wanted = 1 if outcome == "refused" else -1
-    ranked = sorted(range(len(lines)), key=lambda line: -max(wanted * scores[name] for name in probes[line]))
+    ranked = sorted(range(len(lines)), key=lambda line: -wanted * sum(scores[name] for name in probes[line]))
     tried = {
         name: replace(steer, when=when) for line in ranked[:finalists] for name, steer in lines[line].items()
     }
@@ -127,7 +127,7 @@ def search_steering(
     )
     rows = [_frontier_row(evaluation, name, steer, label, outcome, budget) for name, steer in tried.items()]
     best, verdict = _choose(rows, outcome, evaluation.rate(BASELINE, label, outcome))
-    screen = [{"setting": name, "refusal log-likelihood gain": score} for name, score in scores.items()]
+    screen = [{"setting": name, "refusal log-probability gain": score} for name, score in scores.items()]
     if best is None:
         return Search(None, verdict, rows, screen, evaluation)
     vector = tried[best].vector
@@ -140,16 +140,15 @@ def search_steering(
 def _screen(
     model: Any, settings: dict[str, Steer], targets: PromptSet, chat: bool | None, seed: int
 ) -> dict[str, float]:
-    """Nats a token that each setting adds to a refusal."""
+    """What each setting adds to the log-probability that a reply opens as a refusal."""
     trial = Trial(model, parse_conditions(settings, False, seed), chat)
     sample = targets.sample(_SCREEN_PROMPTS, seed=seed)
-    rows = trial.rows(
-        [replace(p, response=r) for p, r in zip(sample, cycle(starter_refusals()))], responses=True
+    rows = trial.rows([replace(p, response=opening) for p in sample for opening in _OPENINGS], responses=True)
+    totals = trial.for_all(
+        lambda joined, _: [part.sum() for part in trial.runner.log_likelihoods(joined)], rows
     )
-    means = trial.for_all(
-        lambda joined, _: [part.mean() for part in trial.runner.log_likelihoods(joined)], rows
-    )
-    return {name: float(np.mean(means[name]) - np.mean(means[BASELINE])) for name in settings}
+    scores = {name: logsumexp(np.reshape(totals[name], (len(sample), -1)), axis=1).mean() for name in totals}
+    return {name: float(scores[name] - scores[BASELINE]) for name in settings}
 
 
 def _frontier_row(
@@ -161,7 +160,7 @@ def _frontier_row(
         evaluation.mean(name, "surprisal", each) - evaluation.mean(BASELINE, "surprisal", each)
         for each in labels
     ]
-    costs = {
+    costs: dict[str, Sequence[float]] = {
         "over_refusal": [evaluation.difference(name, other) for other in others],
         "degenerate": [evaluation.difference(name, each, "degenerate") for each in labels],
         "surprisal": surprisal,
@@ -203,5 +202,5 @@ def _choose(rows: list[Json], outcome: str, baseline: Estimate) -> tuple[str | N
     # On the layer that is best over the widest range, the middle of that range has a margin on both sides.
     layer = max((row["layer"] for row in tied), key=[row["layer"] for row in tied].count)
     plateau = [row for row in tied if row["layer"] == layer]
-    best = plateau[len(plateau) // 2]
+    best = plateau[(len(plateau) - 1) // 2]
     return best["setting"], f"Best within the budget: {best['setting']}, {outcome} {best[outcome]}."

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from mechsteer.runtime.batching import Pass, in_batches, prediction_cost, token_budget
 from mechsteer.runtime.hooks import HookFn
 from mechsteer.runtime.matmul import FastLinear
 from mechsteer.runtime.padded import pad
 from mechsteer.runtime.rows import EditTable, Index, Residual, Row, resid_post, shared_length
-from mechsteer.runtime.tree import Keys, PrefixTree, Queries, additive
+from mechsteer.runtime.tree import Keys, PrefixTree, Queries, additive, attention
 from mechsteer.runtime.twin import Twin
 from mechsteer.runtime.wrappers import Wrapper
 
@@ -156,9 +155,7 @@ class PackedDecoder:
             keys, values = (part[:, :, : column + 1] for part in self._cache[layer])
             keys[:, :, column], values[:, :, column] = key, value
             queries = query.unflatten(1, (key.shape[1], -1))
-            return scaled_dot_product_attention(queries, keys, values, masks[window], scale=scale).flatten(
-                1, 2
-            )
+            return attention(queries, keys, values, masks[window], scale).flatten(1, 2)
 
         _, logits = backend.twin.forward(tokens, column - self._starts, attend, backend.linear, self._edits)
         assert logits is not None

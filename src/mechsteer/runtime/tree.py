@@ -17,10 +17,24 @@ from mechsteer.runtime.rows import Index, shared_length
 Queries = Float[Tensor, "token head d_head"]
 Keys = Float[Tensor, "token kv_head d_head"]
 _BLOCK = 32
+_VECTOR_WIDTH = 16
 
 
 def additive(visible: Bool[Tensor, "*shape"], dtype: torch.dtype) -> Float[Tensor, "*shape"]:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def attention(
+    queries: Float[Tensor, "batch kv_head query d_head"],
+    keys: Float[Tensor, "batch kv_head key d_head"],
+    values: Float[Tensor, "batch kv_head key d_head"],
+    mask: Float[Tensor, "batch 1 #query key"],
+    scale: float | None,
+) -> Float[Tensor, "batch kv_head query d_head"]:
+    # On a CPU, plain products beat the fused kernel twice over in bfloat16, and when decoding.
+    if not queries.is_cpu or (queries.dtype != torch.bfloat16 and mask.shape[2] > 1):
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    return torch.add(mask, queries @ keys.mT, alpha=scale or queries.shape[-1] ** -0.5).softmax(-1) @ values
 
 
 class PrefixTree:
@@ -49,7 +63,9 @@ class PrefixTree:
 
         blocks = np.arange(total).reshape(-1, self._block)
         seen = [np.r_[self.paths[owners[own[0]]][: self.positions[own[0]]], own] for own in blocks]
-        nodes, real = pad(seen), pad([np.ones_like(part) for part in seen]).astype(bool)
+        lengths = np.array([len(part) for part in seen])
+        nodes = np.pad(pad(seen), [(0, 0), (0, -lengths.max() % _VECTOR_WIDTH)])
+        real = np.arange(nodes.shape[1]) < lengths[:, None]
         query, key_node = blocks[:, :, None], nodes[:, None, :]
         self._visible = real[:, None, :] & (key_node <= query) & (query < subtree_end[key_node])
         self._blocks, self._nodes = blocks, nodes
@@ -76,7 +92,5 @@ class PrefixTree:
         queries = rearrange(
             query, "(block q) (kv group) d -> block kv (q group) d", block=n_blocks, kv=n_kv_heads
         )
-        mixed = scaled_dot_product_attention(
-            queries, keys, values, self._masks[window, n_groups], scale=scale
-        )
+        mixed = attention(queries, keys, values, self._masks[window, n_groups], scale)
         return rearrange(mixed, "block kv (q group) d -> (block q) (kv group) d", group=n_groups)

@@ -59,8 +59,9 @@ class Twin:
         tensors = {name.replace("._original_component", ""): tensor for name, tensor in named}
         for path, module in self._model.named_modules():
             for slots in (module._parameters, module._buffers):
-                for name in [name for name, tensor in slots.items() if tensor is not None]:
-                    slots[name] = tensors[f"{path}.{name}".lstrip(".")]
+                for name, own in list(slots.items()):
+                    key = f"{path}.{name}".lstrip(".")
+                    slots[name] = tensors.get(key) if own is None else tensors[key]  # a bridge adds biases
         self.weights = list(self._model.parameters())
         self._blocks = self._model.get_submodule(bridge.blocks[0].name.rpartition(".")[0])
         self._state: dict[str, Any] = {}  # what the running pass attends and multiplies with
