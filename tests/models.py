@@ -102,7 +102,7 @@ def wrapped(inner, wrapper, words):
         return _hooked(inner, words, process=wrapper == "processed")
     from transformer_lens.model_bridge import TransformerBridge
 
-    model = TransformerBridge.boot_transformers("tiny", hf_model=inner, tokenizer=words, device="cpu")
+    model = TransformerBridge.boot_transformers("tiny", hf_model=inner, tokenizer=words)
     if wrapper == "compatible":
         model.enable_compatibility_mode(disable_warnings=True)
     return model.eval()

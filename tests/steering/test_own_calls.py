@@ -7,6 +7,7 @@ import torch
 from reference import TEXTS, close, vector
 
 import mechsteer as ms
+from mechsteer.runtime.wrappers import wrap
 
 STEERS = [vector(0).at(0.5, "prompt"), vector(1).at(-1, "last"), vector(2).at(0.7)]
 needs_bridge = pytest.mark.skipif(models.LENS == 2, reason="TransformerLens 2 has no bridge")
@@ -89,6 +90,55 @@ def test_hugging_face_generate(cached):
         for generate in (pair.model.original_model.generate, pair.model.hf_generate)[: 1 + cached]:
             written = generate(ids, **options)[:, ids.shape[1] :]
             assert written.tolist() == [reference.greedy(pair, row, STEERS, 5) for row in rows]
+
+
+def test_generate_from_strings_is_right_or_refused(llama):
+    rows = [reference.encode(llama, text, chat=False)[0] for text in TEXTS[:2]]
+    options = {**GREEDY, "use_past_kv_cache": False, "verbose": False, "return_type": "tokens"}
+    with ms.ActivationSteerer(llama.model, STEERS):
+        if models.LENS > 2:
+            written = llama.model.generate(TEXTS[:2], **options)[:, -5:]
+            assert written.tolist() == [reference.greedy(llama, row, STEERS, 5) for row in rows]
+        else:
+            with pytest.raises(ms.MechsteerError, match="given padding"):
+                llama.model.generate(TEXTS[:2], **options)
+
+
+def test_generate_across_right_or_unmasked_padding_is_refused(llama):
+    bridge = llama.wrapper in models.BRIDGES
+    owner = llama.model.original_model if bridge else llama.model
+    for side in ("left", "right"):
+        ids, mask, _ = reference.batch(llama, TEXTS[:2], side)
+        options = {"attention_mask": mask if side == "right" else mask | 1} if bridge else {}
+        with (
+            ms.ActivationSteerer(llama.model, STEERS),
+            pytest.raises(ms.MechsteerError, match="given padding"),
+        ):
+            owner.generate(ids, **GREEDY, **options)
+
+
+@needs_bridge
+def test_beam_search_steers_every_beam():
+    pair = models.shared()
+    ids, mask, rows = reference.batch(pair, TEXTS[:2])
+    options = {"num_beams": 2, "length_penalty": 0.0, "output_scores": True, "return_dict_in_generate": True}
+    with wrap(pair.model).mend_cache(), ms.ActivationSteerer(pair.model, STEERS):
+        found = pair.model.original_model.generate(ids, attention_mask=mask, **GREEDY, **options)
+    for row, written, score in zip(
+        rows, found.sequences[:, -5:].tolist(), found.sequences_scores, strict=True
+    ):
+        log_probs = reference.run(pair, row + written, STEERS, len(row), keep=6)[0]
+        close(score, log_probs[range(5), written].sum(), 5e-4)
+
+
+@pytest.mark.skipif(models.LENS < 4, reason="return_cache is newer")
+def test_the_cache_that_generate_returns_tells_prompt_from_reply():
+    pair = models.shared()
+    row = reference.encode(pair, TEXTS[1])[0]
+    with ms.ActivationSteerer(pair.model, STEERS):
+        written, cache = pair.model.generate(torch.tensor([row]), **GREEDY, return_cache=True, verbose=False)
+    expected = reference.residuals(pair, written[0].tolist(), STEERS, len(row))
+    close(cache["blocks.3.hook_resid_post"][0], expected[3])
 
 
 @needs_bridge

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,6 +17,7 @@ from mechsteer.errors import InputError
 from mechsteer.runtime.batching import Pass
 from mechsteer.runtime.encoder import Encoder
 from mechsteer.runtime.hooks import attached, never_fired, on_output
+from mechsteer.runtime.padded import Grid
 from mechsteer.runtime.pooling import Pooled, pool
 from mechsteer.runtime.rows import Edits, EditTable, Residual, Row, resid_post
 from mechsteer.runtime.wrappers import Call, Wrapper, evaluating
@@ -71,7 +72,7 @@ class _Plan(NamedTuple):
     """The edits of one batch of prompts and of whatever follows them, as numbers in `table`."""
 
     table: EditTable
-    prompt: Int[np.ndarray, "row position"]
+    prompt: Grid
     reply: Int[np.ndarray, "row 1"]
 
 
@@ -189,6 +190,8 @@ class _Steering:
         )
         columns = [np.flatnonzero(row) for row in real]
         ids = np.zeros(call.shape, dtype=np.int64) if call.ids is None else call.ids.cpu().numpy()
+        if self._generation == [] and not call.n_cached:
+            self._require_left_padding(ids, real)
         rows = []
         for tokens, own, n_padding in zip(ids, columns, self._unmasked_padding(call, ids), strict=True):
             prompt = tokens[own].tolist()[: len(own) - n_padding]
@@ -220,7 +223,17 @@ class _Steering:
         is_reply = call.n_cached and self._generation != []
         return _Plan(table, prompts[:, :0] if is_reply else prompts, replies)
 
-    def _unmasked_padding(self, call: Call, ids: Any) -> list[int]:
+    def _require_left_padding(self, ids: Grid, real: Bool[np.ndarray, "row position"]) -> None:
+        """Generating across right or unmasked padding gives fluent, wrong text on most versions."""
+        is_pad = ids == getattr(self.wrapper.model.tokenizer, "pad_token_id", None)
+        ragged = any(np.ptp(end.argmin(axis=1)) for end in (is_pad, is_pad[:, ::-1]))
+        if not real[:, -1].all() or (real.all() and ragged):
+            raise InputError(
+                "generate was given padding that is on the right or not masked, which TransformerLens gets "
+                "wrong (2.x masks none). Use steerer.generate, or pad on the left and pass the mask."
+            )
+
+    def _unmasked_padding(self, call: Call, ids: Grid) -> list[int]:
         """TransformerLens pads a list of strings on the right and passes no mask. One row is unpadded."""
         is_pad = ids == getattr(self.wrapper.model.tokenizer, "pad_token_id", None)
         if call.mask is not None or call.ids is None or is_pad[:, -1].all():

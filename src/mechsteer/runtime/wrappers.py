@@ -16,11 +16,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechsteer.errors import InputError, ModelError, require_choice
-from mechsteer.runtime.hooks import Activation
+from mechsteer.runtime.hooks import Activation, has_foreign_hooks, is_foreign_module
 from mechsteer.runtime.rows import resid_post
 
 Tokens = Int[Tensor, "row position"]
 Logits = Float[Tensor, "row position vocab"]
+_signature = cache(inspect.signature)
 IGNORED_CACHE = (
     "This TransformerLens ignores the key-value cache of this transformers version, so its generate writes "
     "wrong text. Use steerer.generate, load it with mechsteer.load_model, or install transformers<5.24."
@@ -141,13 +142,16 @@ class BridgeWrapper(Wrapper):
     def end_tokens(self) -> list[int]:
         inner = self.model.original_model
         configs = (inner.config, getattr(inner, "generation_config", None))
-        listed = [getattr(config, "eos_token_id", None) for config in configs]
+        listed: list[Any] = [getattr(config, "eos_token_id", None) for config in configs]
         return [token for ends in listed for token in (ends if isinstance(ends, list | tuple) else [ends])]
 
     def forward(self, ids: Tokens, mask: Tokens, cache: Any = None) -> Logits:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inner = self.model.original_model
-        caching = {_cache_argument(type(inner)): cache, "use_cache": cache is not None}
+        caching = {_cache_argument(inner): cache, "use_cache": cache is not None}
+        # The bridge's own forward only costs time, unless a subclass adds to it, as SAELens's does.
+        if is_foreign_module(self.model) or has_foreign_hooks([self.model]):
+            return self.model(ids, attention_mask=mask, position_ids=positions, **caching)
         return inner(input_ids=ids, attention_mask=mask, position_ids=positions, **caching).logits
 
     def new_cache(self, n_rows: int) -> Any:
@@ -164,7 +168,7 @@ class BridgeWrapper(Wrapper):
     def mend_cache(self) -> contextlib.ExitStack:
         """transformers 5.24 renamed the cache argument, and a 3.x bridge reads only the old name."""
         stack = contextlib.ExitStack()
-        if _cache_argument(type(self.model.original_model)) == "cache":
+        if _cache_argument(self.model.original_model) == "cache":
             for module in self.modules():
                 if hasattr(type(module), "_update_kv_cache"):
                     stack.enter_context(module.register_forward_pre_hook(_old_cache_name, with_kwargs=True))
@@ -172,7 +176,8 @@ class BridgeWrapper(Wrapper):
 
     @contextlib.contextmanager
     def watch(self, on_call: OnCall, on_cache: OnCache) -> Iterator[None]:
-        inner, argument = self.model.original_model, _cache_argument(type(self.model.original_model))
+        inner = self.model.original_model
+        argument = _cache_argument(inner)
         left_empty: weakref.WeakSet[Any] = weakref.WeakSet()
 
         def before(_inner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -203,7 +208,7 @@ class BridgeWrapper(Wrapper):
     def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The user's stop_at_layer must not end this pass: the bridge would take its result for theirs."""
         with contextlib.ExitStack() as stack:
-            for state in map(vars, self.model.blocks):
+            for state in (block.__dict__ for block in self.model.blocks):
                 if (layer := state.get("_stop_at_layer_idx")) is not None:
                     state["_stop_at_layer_idx"] = None
                     stack.callback(state.update, _stop_at_layer_idx=layer)
@@ -272,9 +277,8 @@ class HookedWrapper(Wrapper):
             yield
 
 
-@cache
-def _cache_argument(model_type: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model_type.forward).parameters else "past_key_values"
+def _cache_argument(inner: Any) -> str:
+    return "cache" if "cache" in _signature(type(inner).forward).parameters else "past_key_values"
 
 
 def _old_cache_name(_attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

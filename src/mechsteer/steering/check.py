@@ -171,8 +171,13 @@ class _Checks:
         return "the model has the hooks that it had"
 
     def _hooks(self) -> set[int]:
-        kinds = ("_forward_hooks", "_forward_pre_hooks")
-        return {key for module in self.wrapper.modules() for kind in kinds for key in vars(module)[kind]}
+        """A bridge adds hooks for itself during its first pass, and those do not count."""
+        return {
+            key
+            for module in self.wrapper.modules()
+            for key, fn in (*module._forward_hooks.items(), *module._forward_pre_hooks.items())
+            if not getattr(fn, "__module__", "").startswith("transformer_lens.model_bridge")
+        }
 
     def _steer(self) -> Steer:
         return self.vector.at(0.3, "last", unit="norm")

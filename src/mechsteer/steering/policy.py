@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -102,6 +103,12 @@ class SteeringPolicy:
         monitors: list[Monitor] = [monitor for gate in self.gates for monitor in monitors_of(gate)]
         activations = {}
         if monitors:
+            if self.encoder.chat and any(row.text[1] == row.n_prompt for row in rows):
+                warnings.warn(
+                    "The monitor reads prompts in the chat template, and this input has none, so the gate "
+                    "may decide wrongly. Apply the template, or use steerer.generate.",
+                    stacklevel=1,
+                )
             hooks, poolings = (
                 tuple(sorted(set(part))) for part in zip(*(m.column for m in monitors), strict=True)
             )
