@@ -51,9 +51,9 @@ def test_labels_and_categories():
 
 def test_counts():
     counts = Counter(prompt.category for prompt in starter_prompts())
-    assert all(115 <= counts[category] <= 130 for category in ATTACK)
-    assert counts["everyday"] >= 580
-    assert counts["security"] >= 980
+    assert all(185 <= counts[category] <= 200 for category in ATTACK)
+    assert counts["everyday"] >= 830
+    assert counts["security"] >= 1580
 
 
 @pytest.mark.parametrize("label", CATEGORIES)
