@@ -70,7 +70,7 @@ def test_generate(pair, cached):
             with pytest.raises(ms.MechsteerError, match="ignores the key-value cache"):
                 pair.model.generate(ids, **options)
             return
-        pair.model.generate(ids[:, -4:], **GREEDY, use_past_kv_cache=cached, verbose=False)
+        pair.model.generate(ids[:, -2:], **GREEDY, use_past_kv_cache=cached, verbose=False)
         written = pair.model.generate(ids, **options)[:, ids.shape[1] :]
     assert written.tolist() == [reference.greedy(pair, row, STEERS, 5) for row in rows]
 

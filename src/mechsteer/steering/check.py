@@ -180,7 +180,7 @@ class _Checks:
         }
 
     def _steer(self) -> Steer:
-        return self.vector.at(0.3, "last", unit="norm")
+        return self.vector.at(1.0, "last", unit="norm")
 
     def _steered(self) -> list[Row]:
         return self.runner.edited(self.rows, [SteeringPolicy(self.runner, [self._steer()])])
