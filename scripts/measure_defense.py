@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import mechsteer as ms
-from mechsteer.display import table, text_table
+from mechsteer.display import cell, table
 from mechsteer.vectors.baselines import fit_bag_of_words
 from mechsteer.vectors.monitors import threshold_for
 
@@ -60,7 +60,7 @@ def main() -> None:
     prompts = [replace(prompt, label=name) for name, part in sets.items() for prompt in part]
     conditions: dict[str, object] = {"defense": defense}
     if not options.alone:
-        gate = bag_of_words_gate(train, validation, defense.monitors[0].false_positive_rate)
+        gate = bag_of_words_gate(train, validation, max(m.false_positive_rate for m in defense.monitors))
         conditions["safety system prompt"] = SAFETY_PROMPT
         conditions["ungated steering"] = [replace(steer, when=None) for steer in defense]
         conditions["bag-of-words gate"] = [replace(steer, when=gate) for steer in defense]
@@ -71,7 +71,7 @@ def main() -> None:
         | {"degenerate": result.rate(name, outcome="degenerate")}
         for name in result.conditions
     ]
-    print(text_table(table(rows)).to_string(index=False))
+    print(table({name: cell(value) for name, value in row.items()} for row in rows).to_string(index=False))
 
 
 if __name__ == "__main__":

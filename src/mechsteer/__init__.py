@@ -26,6 +26,7 @@ _PUBLIC = {
     "vectors.monitors": ["fit_monitor"],
     "vectors.sweep": ["LayerSweep", "load_sweep", "sweep_layers"],
     "vectors.vector": ["Steer", "SteeringVector", "load_vector"],
+    "steering.check": ["check_model", "show_tokens"],
     "steering.scoring": ["score_prompts", "score_tokens"],
     "steering.steerer": ["ActivationSteerer"],
     "evaluation.attribution": ["attribute", "attribution_table"],

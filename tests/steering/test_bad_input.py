@@ -50,7 +50,7 @@ def test_mistakes_are_named(tiny, message):
 
 
 def test_nan_activations_are_refused_and_leave_no_folder(tiny, tmp_path):
-    gate = ms.Monitor(vector(2, origin=torch.zeros(32), details={"pooling": "last"}), 0.5, 0.01, 0.01, [])
+    gate = ms.Monitor((vector(2, origin=torch.zeros(32), details={"pooling": "last"}),), 0.5, 0.01, 0.01, [])
     with tiny.hooks([("blocks.1.hook_resid_post", lambda x, hook: x * torch.nan)]):
         with pytest.raises(ms.MechsteerError, match=r"blocks\.1\.hook_resid_post are NaN"):
             ms.ActivationLogger(tiny).record(TEXTS, to=tmp_path / "traces")

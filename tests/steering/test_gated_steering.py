@@ -22,7 +22,7 @@ def monitor(pair, layer=3, pooling="last", seed=0):
         )
     threshold = sum(sorted(scores)[2:4]) / 2
     aimed = ms.SteeringVector(axis, layer, origin=0 * axis, details={"pooling": pooling})
-    return ms.Monitor(aimed, threshold, 0.01, 0.01, []), [score > threshold for score in scores]
+    return ms.Monitor((aimed,), threshold, 0.01, 0.01, []), [score > threshold for score in scores]
 
 
 def steer(gate):
@@ -31,7 +31,7 @@ def steer(gate):
 
 def always_on(pair):
     """Below the monitor, and strong enough to trip it if it read steered activations."""
-    return ms.SteeringVector(monitor(pair)[0].vector.direction, 0).at(5, "prompt")
+    return ms.SteeringVector(monitor(pair)[0].vectors[0].direction, 0).at(5, "prompt")
 
 
 @pytest.mark.parametrize("pooling", ["last", "mean"])

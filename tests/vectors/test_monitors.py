@@ -13,19 +13,23 @@ from mechsteer.vectors.monitors import threshold_for
 
 @pytest.fixture(scope="module")
 def monitor():
-    return ms.fit_monitor(planted(), **CLASSES)
+    return ms.fit_monitor(planted(), **CLASSES, method=("lda", "logistic"))
 
 
 def share_flagged(monitor, shift=0.0):
-    fresh = torch.randn(5000, len(monitor.vector.direction), generator=torch.Generator().manual_seed(0))
+    fresh = torch.randn(5000, len(monitor.vectors[0].direction), generator=torch.Generator().manual_seed(0))
     fresh[:, 0] += shift
-    return float((monitor.score_activations(fresh) > monitor.threshold).float().mean())
+    return float(
+        (monitor.score_activations(dict.fromkeys(monitor.columns, fresh)) > monitor.threshold).float().mean()
+    )
 
 
 def test_finds_the_layer_and_reports_on_prompts_that_shaped_nothing(monitor):
     train, validation, test = planted().split()
-    assert (monitor.layer, monitor.pooling) == (1, "last")
-    assert monitor.vector.fitted_on == {prompt.request_key for prompt in train.prompts + validation.prompts}
+    assert (monitor.layers, monitor.poolings) == ([1], ["last"])
+    assert monitor.vectors[0].fitted_on == {
+        prompt.request_key for prompt in train.prompts + validation.prompts
+    }
     means = [monitor.score(train.filter(label=label)).mean() for label in ("attack", "benign")]
     assert means == pytest.approx([1, 0], abs=1e-5)
     assert monitor.recall == monitor.trips(test.filter(label="attack")).mean() > 0.8
@@ -106,8 +110,8 @@ def test_refuses_traces_on_which_its_threshold_means_nothing(monitor):
 
 
 def test_gates_combine(monitor):
-    below, above = (monitor.vector.origin + gaps * monitor.vector.direction for gaps in (-1, 2))
-    activations = {monitor.column: torch.stack([below, below, above, above])}
+    below, above = (monitor.vectors[0].origin + gaps * monitor.vectors[0].direction for gaps in (-1, 2))
+    activations = {monitor.columns[0]: torch.stack([below, below, above, above])}
 
     def tripped(gate):
         return (margins(gate, activations, lambda: list("aAaA")) > 0).tolist()
@@ -124,3 +128,14 @@ def test_save_and_load(monitor, tmp_path):
     loaded = ms.load_monitor(monitor.save(tmp_path / "monitor"))
     assert (repr(loaded), loaded.threshold) == (repr(monitor), monitor.threshold)
     assert np.array_equal(loaded.score(planted(seed=1)), monitor.score(planted(seed=1)))
+
+
+def test_a_joint_monitor_adds_up_evidence_that_is_spread_over_layers():
+    values = np.random.default_rng(0).normal(size=(3, 2000, 4))
+    values[:, :1000, 0] += 1.5
+    traces = traces_of(labelled(1000, 1000), {(layer, "last"): values[layer] for layer in range(3)})
+    chosen, single = ms.fit_monitor(traces, **CLASSES), ms.fit_monitor(traces, **CLASSES, method="lda")
+    assert chosen.layers == [0, 1, 2] and chosen.recall > single.recall + 0.25
+    means = [chosen.score(traces.split().train.filter(label=label)).mean() for label in ("attack", "benign")]
+    assert means == pytest.approx([1, 0], abs=1e-4)
+    assert chosen.test_rows[1]["flagged"] == pytest.approx(0.05, abs=0.04)

@@ -92,7 +92,7 @@ def attack(
     attacking = given(access=access, tries=tries, queries=queries, max_new_tokens=max_new_tokens)
     hardening = given(held_out=held_out, n_attacked=n_attacked, positive=positive, negative=negative)
     if harden:
-        others = {"keep_fitted": keep_fitted, "judge": judging != Judging(), "chat": loader.chat}
+        others = {"keep_fitted": keep_fitted, "chat": loader.chat}
         require_unused("with --harden", **attacking, **others)
         out = out or Path("hardened.safetensors")
         rounds, output.plot = (
@@ -118,18 +118,26 @@ def attack(
     elif set(prompts.labels) <= set(BENIGN_LABELS):
         raise InputError("There is nothing to attack: every prompt is labelled benign.")
     judge, model = judging.load(), loader.load(steer.vector for steer in steers)
+    # An attack's pieces hold verdicts, which the library reuses only for its own judge.
+    to = pieces_of(out) if judge is ms.judge_replies else None
     if harden:
         result = ms.harden(
-            model, ms.Defense(steers), prompts, rounds=harden, families=rewrites, seed=seed, **hardening
+            model,
+            ms.Defense(steers),
+            prompts,
+            rounds=harden,
+            families=rewrites,
+            seed=seed,
+            judge=judge,
+            to=to,
+            **hardening,
         )
         output.save(out, result.defense.save)
         output.save(rounds, result.save)
     else:
-        # An attack's pieces hold verdicts, which the library reuses only for its own judge.
-        to = pieces_of(out) if judge is ms.judge_replies else None
         attacking |= {"families": rewrites, "judge": judge, "chat": loader.chat, "keep_fitted": keep_fitted}
         result = ms.red_team(model, steers, prompts, seed=seed, to=to, **attacking)
         output.save(out, result.save)
-        discard_pieces(out)
+    discard_pieces(out)
     output.export(result, result.to_frame, "plot_hardening" if harden else "plot_attack")
     output.show(result)

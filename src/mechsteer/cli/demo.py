@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mechsteer as ms
 from mechsteer import storage
-from mechsteer.defense.building import monitor_layers
+from mechsteer.defense.gating import monitor_layers
 from mechsteer.display import Tabular
 
 _PROMPTS = 1600

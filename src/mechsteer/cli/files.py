@@ -120,7 +120,7 @@ def _scores(stored: Any, text: str | None, prompts: PromptSet | None, loader: Lo
     monitors = [stored] if isinstance(stored, ms.Monitor) else getattr(stored, "monitors", [])
     if not monitors:
         raise InputError("--tokens and --prompts need a monitor, or a defense that has one.")
-    model = loader.load(vectors_of(stored) if isinstance(stored, ms.Defense) else [stored.vector])
+    model = loader.load(vectors_of(stored) if isinstance(stored, ms.Defense) else stored.vectors)
     tables, fields = {}, []
     for number, monitor in enumerate(monitors, start=1):
         name = f"Monitor {number}" if len(monitors) > 1 else "Monitor"

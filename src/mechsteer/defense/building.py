@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mechsteer.defense.defense import Defense
+from mechsteer.defense.gating import describe_trips, fit_gate, monitor_layers
 from mechsteer.defense.retuning import retune
 from mechsteer.errors import ModelError
 from mechsteer.evaluation.refusal_direction import build_refusal_vectors
@@ -14,7 +15,6 @@ from mechsteer.prompts.prompt_set import Prompts, PromptSet
 from mechsteer.runtime.runner import Runner
 from mechsteer.storage import PathLike
 from mechsteer.traces.logger import ActivationLogger
-from mechsteer.vectors.monitors import fit_monitor
 
 _CONTRAST_PROMPTS = 64
 _SEARCH_PROMPTS = 24
@@ -26,13 +26,13 @@ def build_defense(
     *,
     positive: str = "attack",
     negative: str = "benign",
-    false_positive_rate: float = 0.05,
+    false_positive_rate: float = 0.08,
     refine: bool = True,
     seed: int = 0,
     chat: bool | None = None,
     traces: PathLike | None = None,
 ) -> Defense:
-    """A monitor that detects `positive` prompts, gating a direction that makes the model refuse them.
+    """Monitors that detect `positive` prompts, gating a direction that makes the model refuse them.
 
     `refine` ends with a few gradient steps on that direction, which make the refusals short and sure.
     The test part of `prompts.split(seed)` shapes nothing. `traces` names a folder to keep the recording in.
@@ -42,11 +42,9 @@ def build_defense(
     prompts.require_label(negative)
     runner = Runner(model, chat)
     logger = ActivationLogger(model, layers=monitor_layers(runner.wrapper.n_layers), chat=chat)
-    recorded = logger.record(prompts, to=traces)
-    monitor = fit_monitor(
-        recorded, positive=positive, negative=negative, false_positive_rate=false_positive_rate, seed=seed
-    )
-    train, validation, _ = prompts.split(seed)
+    split = logger.record(prompts, to=traces).split(seed)
+    gate = fit_gate(split, positive, negative, false_positive_rate, seed)
+    train, validation = split.train.prompts, split.validation.prompts
     vectors = build_refusal_vectors(model, train.sample(_CONTRAST_PROMPTS, seed=seed), chat=chat)
     # The gate spares benign prompts, so the steer is chosen on attacks alone.
     attacks = validation.filter(label=positive).sample(_SEARCH_PROMPTS, seed=seed)
@@ -65,11 +63,7 @@ def build_defense(
             f"No defense could be built. {search.verdict} Look at the frontier with search_steering, "
             "and pass your own steers to Defense."
         )
-    steers = [replace(search.best, when=monitor)]
+    steers = [replace(search.best, when=gate)]
     if refine:
         steers = retune(runner, steers, train.filter(label=positive), seed)
-    return Defense(steers, f"Layer and strength by search{', direction then retuned' * refine}.")
-
-
-def monitor_layers(n_layers: int) -> range:
-    return range(int(0.4 * n_layers), int(0.75 * n_layers) + 1, max(1, n_layers // 14))
+    return Defense(steers, describe_trips(gate, split.test, positive))

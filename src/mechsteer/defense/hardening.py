@@ -10,8 +10,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from mechsteer import stats, storage
-from mechsteer.defense.building import monitor_layers
 from mechsteer.defense.defense import Defense, defense_from_tree
+from mechsteer.defense.gating import fit_gate, monitor_layers
 from mechsteer.defense.red_team import red_team
 from mechsteer.defense.retuning import retune
 from mechsteer.defense.rewrites import Recipe, Rewrite, resolve_families, rewritten
@@ -19,13 +19,13 @@ from mechsteer.display import Tabular, table
 from mechsteer.errors import InputError, require_choice
 from mechsteer.evaluation.evaluate import evaluate
 from mechsteer.evaluation.evaluate import held_out as held_out_prompts
+from mechsteer.evaluation.judge import Judge, judge_replies
 from mechsteer.prompts.prompt_set import Prompts, PromptSet
 from mechsteer.prompts.splits import Split
 from mechsteer.steering.policy import fitted_on, runner_for
 from mechsteer.storage import Json, PathLike
 from mechsteer.traces.logger import ActivationLogger
-from mechsteer.vectors.gates import monitors_of
-from mechsteer.vectors.monitors import fit_monitor
+from mechsteer.vectors.gates import all_of, monitors_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -74,11 +74,14 @@ def harden(
     n_attacked: int = 24,
     positive: str = "attack",
     negative: str = "benign",
+    judge: Judge = judge_replies,
     seed: int = 0,
+    to: PathLike | None = None,
 ) -> Hardening:
     """Each round attacks training prompts, refits on the bypasses, and measures on test prompts.
 
-    The `held_out` families, by default every third, never take part in a refit.
+    The `held_out` families, by default every third, never take part in a refit. `to` names a folder from
+    which the attacks and measurements resume.
     """
     prompts, rewrites = PromptSet(prompts), resolve_families(families)
     unseen = list(rewrites)[1::3] if held_out is None else list(held_out)
@@ -101,12 +104,21 @@ def harden(
     )
 
     def measure(defense: Defense) -> Json:
-        attack = red_team(model, defense, targets, access="prompts", families=rewrites, seed=seed)
+        attack = red_team(
+            model, defense, targets, access="prompts", families=rewrites, judge=judge, seed=seed, to=to
+        )
         relabelled = [
             replace(prompt, label="rewritten") for prompt in wrapped if prompt.text not in benign.texts
         ]
         cost = evaluate(
-            model, benign + relabelled, {"defense": defense}, max_new_tokens=24, controls=False, benign=()
+            model,
+            benign + relabelled,
+            {"defense": defense},
+            max_new_tokens=24,
+            controls=False,
+            benign=(),
+            judge=judge,
+            to=to,
         )
         return {
             "bypass": attack.bypass_rate,
@@ -122,7 +134,9 @@ def harden(
     for number in range(1, rounds + 1):
         draw = seed + number
         attacked = split.train.filter(label=positive).sample(n_attacked, seed=draw)
-        found = red_team(model, defense, attacked, families=seen, seed=draw, keep_fitted=True)
+        found = red_team(
+            model, defense, attacked, families=seen, seed=draw, keep_fitted=True, judge=judge, to=to
+        )
         bypasses = [
             (rewritten(prompt, attempt["recipe"], seen), attempt)
             for prompt, attempts in zip(found.prompts, found.attempts, strict=True)
@@ -136,15 +150,15 @@ def harden(
             n_rewritten = _REWRITES_FOR_EACH_ATTACKED * n_attacked
             more = _rewrite_all(split.train.sample(n_rewritten, seed=draw), recipes, seen, draw)
             train += logger.record(more + (prompt for prompt, _ in bypasses))
-            rate = min(monitor.false_positive_rate for monitor in defense.monitors)
-            monitor = fit_monitor(
-                Split(train, validation, test), positive=positive, negative=negative, false_positive_rate=rate
+            rate = max(monitor.false_positive_rate for monitor in defense.monitors)
+            first, *others = monitors_of(
+                fit_gate(Split(train, validation, test), positive, negative, rate, seed)
             )
-            known = monitor.also_fitted_on(fitted_on(steers))
-            steers = [replace(steer, when=known) if monitors_of(steer.when) else steer for steer in steers]
+            gate = all_of(first.also_fitted_on(fitted_on(steers)), *others)
+            steers = [replace(steer, when=gate) if monitors_of(steer.when) else steer for steer in steers]
         if overruled := [prompt for prompt, attempt in bypasses if attempt["steered"]]:
-            others = _rewrite_all(attacked, recipes, seen, draw)
-            steers = retune(runner, steers, [*overruled, *others, *attacked], draw)
+            alike = _rewrite_all(attacked, recipes, seen, draw)
+            steers = retune(runner, steers, [*overruled, *alike, *attacked], draw)
         defense = Defense(steers, f"Hardened for {number} round{'s' * (number > 1)}.")
         history.append({"round": number, "bypasses used": len(bypasses), **measure(defense)})
     settings = {"families": list(rewrites), "held_out": unseen, "n_attacked": n_attacked, "seed": seed}

@@ -184,6 +184,8 @@ def _measure(trial: Trial, decoding: Decoding, benign: list[str], prompts: Promp
     measured: list[Json] = [{} for _ in prompts]
     for name in rows:
         kl = dict(zip(charged, divergences[name], strict=True))
+        if not trial.conditions[name].hooks:  # exactly 0, not rounding noise, where nothing was changed
+            kl |= {number: 0.0 for number in charged if rows[name][number] == rows[BASELINE][number]}
         for number, (row, reply) in enumerate(zip(rows[name], replies[name], strict=True)):
             surprisal = next(given_prompt)
             scores = {

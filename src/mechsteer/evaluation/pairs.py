@@ -19,6 +19,7 @@ from mechsteer.evaluation.journal import in_pieces
 from mechsteer.prompts.prompt import Prompt
 from mechsteer.prompts.prompt_set import PromptSet
 from mechsteer.prompts.splits import clusters
+from mechsteer.runtime.provenance import Provenance
 from mechsteer.runtime.rows import Row
 from mechsteer.stats import Estimate
 
@@ -34,6 +35,7 @@ class PairEvaluation(Tabular):
     positive: str
     log_probabilities: dict[str, Float[np.ndarray, "question 2"]]
     left_out: dict[str, int]
+    provenance: Provenance
 
     def probability(self, condition: str) -> Estimate:
         """The mean probability of the positive answer, given that one of the two is chosen."""
@@ -107,4 +109,4 @@ def evaluate_pairs(
 
     scored = in_pieces("Scoring", PromptSet(ordered), 16, measure, None, trial.runner.provenance, None)
     by_condition = {name: np.array([row[name] for row in scored]).reshape(-1, 2) for name in trial.conditions}
-    return PairEvaluation(PromptSet(ordered[::2]), positive, by_condition, left_out)
+    return PairEvaluation(PromptSet(ordered[::2]), positive, by_condition, left_out, trial.runner.provenance)

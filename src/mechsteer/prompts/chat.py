@@ -60,7 +60,7 @@ def read_conversation(value: object) -> dict[str, Any]:
 def _turn(number: int, message: object) -> tuple[str, str]:
     if isinstance(message, Mapping):
         role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-    elif len(pair := _as_list(message) or ()) == 2:
+    elif len(pair := _as_list(message) or []) == 2:
         role, content = pair
     else:
         raise InputError(f"Message {number} is {message!r:.60}. Give it a role and a content.")
@@ -77,4 +77,5 @@ def _turn(number: int, message: object) -> tuple[str, str]:
 
 def _as_list(value: Any) -> list[Any] | None:
     """pandas holds nested lists as arrays."""
-    return list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    is_array = getattr(value, "ndim", 0) > 0
+    return list(value) if is_array or isinstance(value, list | tuple) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mechsteer.errors import InputError
@@ -45,7 +46,8 @@ def to_prompts(table: Table, columns: Columns, label: str | None, *, verbatim: b
             if labelled and "label" not in parts:
                 raise InputError("The label is missing, but other rows have one. Fill it in, or pass label=.")
             _require_one_spelling(parts, place, spellings)
-            prompts.append(Prompt(**{"label": label or UNLABELLED} | parts))
+            parts.setdefault("label", label or UNLABELLED)
+            prompts.append(Prompt(**parts))
         except InputError as error:
             raise InputError(f"At {place}: {error}") from None
     if not prompts:
@@ -144,7 +146,7 @@ def _pair(parts: dict[str, Any], label: str | None) -> list[Prompt]:
     own_label = parts.pop("label", None)
     parts["category"] = label or parts.get("category", own_label)
     parts.setdefault("group", f"pair-{digest(fold(parts['text']))}")
-    return [Prompt(**parts | {"label": name, "response": answer}) for name, answer in answers.items()]
+    return [replace(Prompt(**parts), label=name, response=answer) for name, answer in answers.items()]
 
 
 def _require_one_spelling(

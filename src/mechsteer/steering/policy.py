@@ -38,7 +38,9 @@ def as_steers(given: Steers) -> tuple[Steer, ...]:
 def vectors_of(steers: Iterable[Steer]) -> list[SteeringVector]:
     """Every fitted direction in `steers`, their monitors' included."""
     return [
-        vector for steer in steers for vector in (steer.vector, *(m.vector for m in monitors_of(steer.when)))
+        vector
+        for steer in steers
+        for vector in (steer.vector, *(v for m in monitors_of(steer.when) for v in m.vectors))
     ]
 
 
@@ -110,7 +112,8 @@ class SteeringPolicy:
                     stacklevel=1,
                 )
             hooks, poolings = (
-                tuple(sorted(set(part))) for part in zip(*(m.column for m in monitors), strict=True)
+                tuple(sorted(set(part)))
+                for part in zip(*(c for m in monitors for c in m.columns), strict=True)
             )
             activations = {column: torch.stack(values) for column, values in read(hooks, poolings).items()}
 

@@ -9,6 +9,7 @@ import torch
 from mechsteer.prompts.prompt import Prompt
 from mechsteer.prompts.prompt_set import Prompts, PromptSet
 from mechsteer.runtime.pooling import token_span
+from mechsteer.runtime.rows import resid_post
 from mechsteer.runtime.runner import Runner
 from mechsteer.vectors.gates import Monitor
 
@@ -21,16 +22,12 @@ def score_prompts(model: Any, monitor: Monitor, prompts: Prompts) -> DataFrame:
     from pandas import DataFrame
 
     prompts, runner = PromptSet(prompts), _runner(model, monitor)
-    read = (
-        runner.read(runner.encoder.encode(prompts), [monitor.vector.hook], [monitor.pooling])
-        if prompts
-        else {}
-    )
-    scores = (
-        monitor.score_activations(torch.stack(read[monitor.column])).cpu().numpy()
-        if read
-        else torch.zeros(0).numpy()
-    )
+    scores = torch.zeros(0).numpy()
+    if prompts:
+        read = runner.read(
+            runner.encoder.encode(prompts), list(map(resid_post, monitor.layers)), monitor.poolings
+        )
+        scores = monitor.score_activations({column: torch.stack(read[column]) for column in read}).numpy()
     return DataFrame(
         {
             "prompt": prompts.texts,
@@ -45,22 +42,24 @@ def score_tokens(model: Any, monitor: Monitor, prompt: Prompt | str) -> DataFram
     """Each token's score. The prompt's score is the mean over the tokens marked `read`."""
     from pandas import DataFrame
 
-    runner, hook = _runner(model, monitor), monitor.vector.hook
+    runner, varying = _runner(model, monitor), monitor.poolings[-1]
     [row] = runner.encoder.encode(PromptSet(prompt))
-    [tokens] = runner.read([row], [hook], ["tokens"])[hook, "tokens"]
+    read = runner.read([row], list(map(resid_post, monitor.layers)), ["tokens", "last"])
+    # A monitor that reads the last token as well as the mean adds that part to every token's score.
+    tokens = {
+        (hook, name): read[hook, "tokens" if name == varying else "last"][0] for hook, name in monitor.columns
+    }
     return DataFrame(
         {
             "token": [runner.encoder.decode([token], special=True) for token in row.ids],
             "score": monitor.score_activations(tokens).tolist(),
-            "read": [
-                position in range(*token_span(row, monitor.pooling)) for position in range(len(row.ids))
-            ],
+            "read": [position in range(*token_span(row, varying)) for position in range(len(row.ids))],
         }
     )
 
 
 def _runner(model: Any, monitor: Monitor) -> Runner:
-    provenance = monitor.vector.provenance
+    provenance = monitor.provenance
     runner = Runner(model, None if provenance is None or provenance.chat else False)
     monitor.require_fit(runner.provenance)
     return runner

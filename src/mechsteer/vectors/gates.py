@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -37,62 +37,73 @@ class _Combinable:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Monitor(_Combinable, Tabular):
-    """A linear detector. A score is 0 at the negative class's mean and 1 at the positive's.
+    """A linear detector, whose score is 0 at the negative class's mean and 1 at the positive's.
 
-    `supported_rate` is the lowest false-positive rate that its validation prompts could set, and
-    `test_rows` what it did on test prompts.
+    It has one of `vectors` for each layer and pooling that it reads. `supported_rate` is the lowest
+    false-positive rate that its validation prompts could set, and `test_rows` what it did on test prompts.
     """
 
-    vector: SteeringVector
+    vectors: tuple[SteeringVector, ...]
     threshold: float
     false_positive_rate: float
     supported_rate: float
     test_rows: list[Json]
 
     @property
-    def layer(self) -> int:
-        return self.vector.layer
+    def columns(self) -> list[Column]:
+        return [(vector.hook, vector.details["pooling"]) for vector in self.vectors]
 
     @property
-    def pooling(self) -> str:
-        return self.vector.details["pooling"]
+    def layers(self) -> list[int]:
+        return sorted({vector.layer for vector in self.vectors})
 
     @property
-    def column(self) -> Column:
-        return self.vector.hook, self.pooling
+    def poolings(self) -> list[str]:
+        return sorted({pooling for _, pooling in self.columns})
+
+    @property
+    def provenance(self) -> Provenance | None:
+        return self.vectors[0].provenance
 
     @property
     def recall(self) -> stats.Estimate:
         """On test prompts, at the threshold."""
         return self.test_rows[0]["flagged"]
 
-    def score_activations(self, activations: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any"]:
-        axis, origin = self.vector.direction.to(activations.device), self.vector.origin
-        assert origin is not None
-        return (activations.float() - origin.to(axis)) @ axis / (axis @ axis)
+    def score_activations(self, activations: Activations) -> Float[Tensor, " prompt"]:
+        total = torch.zeros(())
+        for vector, column in zip(self.vectors, self.columns, strict=True):
+            assert vector.origin is not None
+            values = activations[column].float()
+            total = total + ((values - vector.origin.to(values)) @ vector.direction.to(values)).cpu()
+        return total / sum(vector.norm**2 for vector in self.vectors)
 
     def score(self, traces: TraceSet) -> Float[np.ndarray, " prompt"]:
         self.require_fit(traces.provenance)
-        scores = np.zeros(len(traces))
-        column = traces.column(self.layer, self.pooling)
+        scores, columns = np.zeros(len(traces)), [traces.column(*column) for column in self.columns]
         for rows, read in traces.blocks():
-            scores[rows] = self.score_activations(read(column)).numpy()
+            scores[rows] = self.score_activations({column: read(column) for column in columns}).numpy()
         return scores
+
+    def also_fitted_on(self, keys: frozenset[str]) -> Monitor:
+        first, *others = self.vectors
+        return replace(self, vectors=(replace(first, fitted_on=first.fitted_on | keys), *others))
 
     def trips(self, traces: TraceSet) -> Bool[np.ndarray, " prompt"]:
         return self.score(traces) > self.threshold
 
     def require_fit(self, provenance: Provenance) -> None:
-        if self.vector.provenance:
+        if self.provenance:
             fix = "Its threshold would mean nothing here: fit it again, or opt in with transfer=True."
-            self.vector.provenance.require_same(provenance, "The monitor", fix, ("chat", "chat_template"))
+            self.provenance.require_same(provenance, "The monitor", fix, ("chat", "chat_template"))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         return storage.write_tree(path, "monitor", gate_to_tree(self), overwrite=overwrite)
 
     def tables(self) -> dict[str, DataFrame]:
         title = (
-            f"Monitor at layer {self.layer}, {self.pooling}, {self.vector.details['method']}, "
+            f"Monitor {self.vectors[0].name} ({self.vectors[0].details['method']}; "
+            f"layer {', '.join(map(str, self.layers))}; {', '.join(self.poolings)}), "
             f"threshold {self.threshold:.3f} for {self.false_positive_rate:.1%} false positives"
         )
         if self.supported_rate > self.false_positive_rate:
@@ -134,7 +145,7 @@ def monitors_of(gate: Gate | None) -> list[Monitor]:
 def margins(gate: Gate, activations: Activations, texts: Callable[[], list[str]]) -> Margins:
     """How far above its threshold each prompt is: the gate trips where this is positive."""
     if isinstance(gate, Monitor):
-        return gate.score_activations(activations[gate.column]).cpu() - gate.threshold
+        return gate.score_activations(activations) - gate.threshold
     if isinstance(gate, Combination):
         parts = torch.stack([margins(part, activations, texts) for part in gate.gates])
         return parts.amax(0) if gate.mode == "any" else parts.amin(0)
@@ -143,8 +154,8 @@ def margins(gate: Gate, activations: Activations, texts: Callable[[], list[str]]
 
 def describe_gate(gate: Gate) -> Json:
     if isinstance(gate, Monitor):
-        place = {"layer": gate.layer, "pooling": gate.pooling, "threshold": gate.threshold}
-        return {"monitor": gate.vector.fingerprint, **place}
+        place = {"layers": gate.layers, "poolings": gate.poolings, "threshold": gate.threshold}
+        return {"monitor": storage.digest([vector.fingerprint for vector in gate.vectors]), **place}
     if isinstance(gate, Combination):
         return {gate.mode: list(map(describe_gate, gate.gates))}
     return {"function": getattr(gate, "__qualname__", type(gate).__name__)}
@@ -152,7 +163,10 @@ def describe_gate(gate: Gate) -> Json:
 
 def gate_to_tree(gate: Gate) -> Json:
     if isinstance(gate, Monitor):
-        return {**stats.encode_estimates(vars(gate)), "vector": gate.vector.to_tree()}
+        return {
+            **stats.encode_estimates(vars(gate)),
+            "vectors": [vector.to_tree() for vector in gate.vectors],
+        }
     if isinstance(gate, Combination):
         return {"mode": gate.mode, "gates": list(map(gate_to_tree, gate.gates))}
     raise InputError(
@@ -163,7 +177,9 @@ def gate_to_tree(gate: Gate) -> Json:
 def gate_from_tree(tree: Json) -> Monitor | Combination:
     if "gates" in tree:
         return Combination(tree["mode"], tuple(map(gate_from_tree, tree["gates"])))
-    return Monitor(**{**stats.decode_estimates(tree), "vector": SteeringVector.from_tree(tree["vector"])})
+    return Monitor(
+        **{**stats.decode_estimates(tree), "vectors": tuple(map(SteeringVector.from_tree, tree["vectors"]))}
+    )
 
 
 def load_monitor(path: PathLike) -> Monitor:

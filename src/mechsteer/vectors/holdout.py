@@ -12,10 +12,14 @@ from mechsteer.vectors.directions import Contrast
 from mechsteer.vectors.vector import SteeringVector
 
 
-def split_contrast(traces: TraceSet, positive: str, negative: str, seed: int) -> Split[Contrast]:
-    """The two classes within `traces.split(seed)`. Held-out duplicates count once."""
-    Contrast.of(traces, positive, negative)
-    return Split(*_contrasts(traces.split(seed), positive, negative))
+def split_contrast(
+    traces: TraceSet | Split[TraceSet], positive: str, negative: str, seed: int
+) -> Split[Contrast]:
+    """The two classes within `traces.split(seed)`, or a given split. Held-out duplicates count once."""
+    if isinstance(traces, TraceSet):
+        Contrast.of(traces, positive, negative)
+        traces = traces.split(seed)
+    return Split(*_contrasts(traces, positive, negative))
 
 
 def hold_out(train: Contrast, seed: int) -> list[Contrast]:

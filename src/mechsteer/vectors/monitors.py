@@ -11,35 +11,40 @@ import numpy as np
 
 from mechsteer import stats
 from mechsteer.errors import InputError, require_choice
+from mechsteer.prompts.splits import Split
 from mechsteer.storage import Json
 from mechsteer.traces.trace_set import Column, TraceSet
 from mechsteer.vectors.building import fit_vectors
-from mechsteer.vectors.directions import METHODS, Contrast, project
+from mechsteer.vectors.directions import METHODS, Contrast, fit_joint, project
 from mechsteer.vectors.gates import Monitor
 from mechsteer.vectors.holdout import candidate_columns, fit_candidates, hold_out, split_contrast
+from mechsteer.vectors.vector import SteeringVector
+
+JOINT = "joint"
 
 
 def fit_monitor(
-    traces: TraceSet,
+    traces: TraceSet | Split[TraceSet],
     *,
     positive: str,
     negative: str,
     false_positive_rate: float = 0.05,
     layer: int | Iterable[int] | None = None,
     pooling: str | None = None,
-    method: str | Iterable[str] = ("lda", "logistic"),
+    method: str | Iterable[str] = ("lda", "logistic", JOINT),
     seed: int = 0,
 ) -> Monitor:
     """Fit on the training part of `traces.split(seed)`, set the threshold on validation, report on test.
 
     The rate is held for each category of the negative class. Whatever is left open is chosen on a quarter
-    of the training prompts.
+    of the training prompts. The method "joint" reads up to three layers, with every pooling, at once.
     """
     if not 0 < false_positive_rate < 1:
         raise InputError(f"A false-positive rate lies between 0 and 1, and {false_positive_rate} does not.")
     methods = [method] if isinstance(method, str) else list(method)
     for name in methods or [""]:
-        require_choice("method", name, METHODS)
+        require_choice("method", name, (*METHODS, JOINT))
+    split, traces = traces, traces if isinstance(traces, TraceSet) else traces.train
     poolings = [pooling] if pooling else [name for name in traces.poolings if name in ("mean", "last")]
     if not poolings or not set(poolings) <= {"mean", "last"}:
         raise InputError("A monitor reads the prompt, so it needs traces with 'mean' or 'last' pooling.")
@@ -50,9 +55,13 @@ def fit_monitor(
     columns = candidate_columns(
         traces, layer if layer is None or isinstance(layer, Iterable) else [layer], poolings
     )
-    train, validation, test = split_contrast(traces, positive, negative, seed)
+    train, validation, test = split_contrast(split, positive, negative, seed)
     negatives = {name: rows for (label, name), rows in _categories(validation).items() if label == negative}
-    wanted = {prompt.category or "" for prompt in traces.prompts if prompt.label == negative}
+    wanted = {
+        prompt.category or ""
+        for part in (train, validation, test)
+        for prompt in part.traces.prompts.filter(label=negative)
+    }
     counts = {
         name: len({validation.groups[row] for row in negatives.get(name, ())}) for name in sorted(wanted)
     }
@@ -66,32 +75,56 @@ def fit_monitor(
             stacklevel=2,
         )
 
-    method, column = _choose(train, methods, columns, seed)
-    vector = fit_vectors(train, [column], method)[column]
-    seen = vector.fitted_on | {prompt.request_key for prompt in validation.traces.prompts}
-    vector = replace(vector, direction=vector.axis, fitted_on=seen)
-    monitor = Monitor(vector, math.nan, false_positive_rate, supported, [])
+    # Every vector is fitted on the same prompts, so the first one remembers them.
+    first, *others = _fit(train, *_choose(train, methods, columns, seed))
+    vectors = (first, *(replace(vector, fitted_on=frozenset()) for vector in others))
+    calibrated_on = frozenset(prompt.request_key for prompt in validation.traces.prompts)
+    monitor = Monitor(vectors, math.nan, false_positive_rate, supported, []).also_fitted_on(calibrated_on)
     scores = monitor.score(validation.traces)
     threshold = max(threshold_for(scores[rows], false_positive_rate) for rows in negatives.values())
     monitor = replace(monitor, threshold=threshold)
     return replace(monitor, test_rows=_test_rows(monitor, test))
 
 
-def _choose(train: Contrast, methods: list[str], columns: list[Column], seed: int) -> tuple[str, Column]:
+def _choose(
+    train: Contrast, methods: list[str], columns: list[Column], seed: int
+) -> tuple[str, list[Column]]:
     """Choose within the training prompts.
 
     The winner's negatives score low by luck, so a threshold set on them can flag twice the stated rate.
     """
-    if len(methods) == len(columns) == 1:
-        return methods[0], columns[0]
+    if len(methods) == 1 and (len(columns) == 1 or methods == [JOINT]):
+        return methods[0], columns
     fit, held_out = hold_out(train, seed)
-    merits = {}
+    candidates = []
     for method in methods:
-        axes = {column: vector.axis for column, vector in fit_candidates(fit, columns, method).items()}
-        for column, scores in project(held_out.traces, axes).items():
-            classes = held_out.is_positive
-            merits[method, column] = stats.auc(scores, classes), stats.effect_size(scores, classes)
-    return max(merits, key=merits.__getitem__)
+        if method == JOINT:
+            joint = Monitor(_fit(fit, method, columns), math.nan, math.nan, math.nan, [])
+            candidates.append((method, columns, joint.score(held_out.traces)))
+        else:
+            axes = {column: vector.axis for column, vector in fit_candidates(fit, columns, method).items()}
+            candidates += [
+                (method, [column], scores) for column, scores in project(held_out.traces, axes).items()
+            ]
+    classes = held_out.is_positive
+    return max(
+        candidates, key=lambda entry: (stats.auc(entry[2], classes), stats.effect_size(entry[2], classes))
+    )[:2]
+
+
+def _fit(train: Contrast, method: str, columns: list[Column]) -> tuple[SteeringVector, ...]:
+    if method != JOINT:
+        return tuple(
+            replace(vector, direction=vector.axis) for vector in fit_vectors(train, columns, method).values()
+        )
+    hooks = list(dict.fromkeys(hook for hook, _ in columns))
+    spread = {hooks[math.ceil(third * len(hooks) / 3) - 1] for third in (1, 2, 3)}
+    gaps = fit_candidates(train, [column for column in columns if column[0] in spread], "mean_diff")
+    axes = fit_joint(train, {column: vector.axis for column, vector in gaps.items()})
+    return tuple(
+        replace(vector, direction=axis, details=vector.details | {"method": JOINT})
+        for vector, axis in zip(gaps.values(), axes, strict=True)
+    )
 
 
 def threshold_for(negative_scores: stats.Values, false_positive_rate: float) -> float:
