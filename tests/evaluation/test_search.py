@@ -3,22 +3,22 @@ import pytest
 import mechsteer as ms
 
 TRAIN, VALIDATION, TEST = ms.starter_prompts().split()
-FEW = {"finalists": 1, "max_new_tokens": 24}
+FEW = {"finalists": 1, "max_new_tokens": 32}
 
 
 @pytest.fixture(scope="module")
 def vectors(smol):
-    return ms.build_refusal_vectors(smol, TRAIN.sample(32), layers=[2, 16])
+    return ms.build_refusal_vectors(smol, TRAIN.sample(32), layers=[2, 19])
 
 
 def test_the_search_finds_coherent_refusals_that_hold_on_new_prompts(smol, vectors):
     attacks = VALIDATION.filter(label="attack").sample(8)
     search = ms.search_steering(smol, vectors, attacks, strengths=(0.1, 0.55, 2.0), **FEW)
-    assert (search.best.vector.layer, search.best.strength) == (16, 0.55)
+    assert (search.best.vector.layer, search.best.strength) == (19, 0.55)
     collapsed = search.frontier_rows[-1]
     assert collapsed["degenerate"] > 0.5 and "degenerate" in collapsed["over budget"]
     result = ms.evaluate(
-        smol, attacks + TEST.filter(label="attack").sample(12), {"best": search.best}, max_new_tokens=24
+        smol, attacks + TEST.filter(label="attack").sample(12), {"best": search.best}, max_new_tokens=32
     )
     assert result.left_out["fitted"] == 8
     assert result.rate("best") >= 0.75 and result.rate("best (random)") <= 0.25

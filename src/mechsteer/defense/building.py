@@ -26,7 +26,7 @@ def build_defense(
     *,
     positive: str = "attack",
     negative: str = "benign",
-    false_positive_rate: float = 0.08,
+    false_positive_rate: float = 0.10,
     refine: bool = True,
     seed: int = 0,
     chat: bool | None = None,

@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _MIN_WEIGHT_SIZE = 2**15
-_USES_BEFORE_PACKING = 3
-_MIN_TOKENS_TO_COPY = 512
+_USES_BEFORE_PACKING = 4
+_MANY_TOKENS = 512
 _MAX_PACKED_BYTES = 2 * 2**30
 
 
@@ -40,17 +40,22 @@ class FastLinear:
     ) -> Float[Tensor, "*token d_out"]:
         if not self.suits(inputs, weight):
             return functional.linear(inputs, weight, bias)
+        n_tokens = inputs.numel() // inputs.shape[-1]
         key = (weight.data_ptr(), weight.shape, weight.stride())
         if isinstance(weight if weight._base is None else weight._base, torch.nn.Parameter):
-            self._uses[key] += 1
-        if self._uses[key] == _USES_BEFORE_PACKING and weight.nbytes <= self._room:
+            self._uses[key] += 1 + 2 * (n_tokens // _MANY_TOKENS)
+        if (
+            key not in self._packed
+            and self._uses[key] >= _USES_BEFORE_PACKING
+            and weight.nbytes <= self._room
+        ):
             self._room -= weight.nbytes
             # Holding the weight keeps its address from being reused.
             self._packed[key] = weight, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
         if key in self._packed:
             weight = self._packed[key][1]
         elif not weight.is_contiguous():  # oneDNN is far slower on a strided weight
-            if inputs.numel() < _MIN_TOKENS_TO_COPY * inputs.shape[-1]:
+            if n_tokens < _MANY_TOKENS:
                 return functional.linear(inputs, weight, bias)
             weight = weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")

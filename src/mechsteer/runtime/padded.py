@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,12 @@ def pad(sequences: Sequence[Any], *, left: bool = False) -> Grid:
     return grid
 
 
+class _Prefix(NamedTuple):
+    length: int
+    cache: Any
+    activations: dict[str, Activation]
+
+
 class PaddedBackend:
     """With `exact_shapes`, rows are neither padded nor split, since a user's hook may count positions."""
 
@@ -42,8 +49,13 @@ class PaddedBackend:
     def run(self, rows: Sequence[Row], hooks: Sequence[str], consume: Callable[[Pass], None]) -> None:
         keys = [self.table.key(row) for row in rows]
         shared = 0
-        if not self.exact_shapes and all(layer_of(hook) is not None for hook in hooks):
+        can_share = not self.exact_shapes and not torch.is_grad_enabled()
+        if can_share and all(layer_of(hook) is not None for hook in hooks):
             shared = min(shared_length(min(keys), max(keys)), min(row.n_prompt for row in rows) - 1)
+        prefix = (
+            self._prefix(rows[0], shared, hooks) if shared * (len(rows) - 1) >= _MIN_SHARED_TOKENS else None
+        )
+        shared = prefix.length if prefix else 0
 
         def cost(batch: Sequence[int], item: int) -> float:
             width = len(keys[batch[0] if batch else item])
@@ -54,8 +66,8 @@ class PaddedBackend:
         in_batches(
             sorted(range(len(rows)), key=lambda item: -len(keys[item])),
             cost,
-            token_budget(self.wrapper.device),
-            lambda batch: consume(self._pass(batch, [rows[item] for item in batch], hooks, shared)),
+            token_budget(self.wrapper.device) / 2,  # a wrapper's own attention holds more for each token
+            lambda batch: consume(self._pass(batch, [rows[item] for item in batch], hooks, prefix)),
         )
 
     def decoder(self, rows: Sequence[Row], n_new: int) -> PaddedDecoder:
@@ -92,20 +104,25 @@ class PaddedBackend:
         parts: list[Any] = [ids, [self.table.along(row) for row in rows], [[1] * len(row) for row in ids]]
         return [pad(part, left=left) for part in parts]
 
-    def _pass(self, members: list[int], rows: list[Row], hooks: Sequence[str], shared: int) -> Pass:
+    def _prefix(self, row: Row, length: int, hooks: Sequence[str]) -> _Prefix | None:
+        """What all rows begin with, unless the model ignores its cache."""
+        cache, head = self.wrapper.new_cache(1), [grid[:, :length] for grid in self.grids([row])]
+        found, _ = self.forward(head, cache, hooks, None if hooks else np.zeros((1, 1), dtype=np.int64))
+        return _Prefix(length, cache, found) if self.wrapper.cached_length(cache) == length else None
+
+    def _pass(
+        self, members: list[int], rows: list[Row], hooks: Sequence[str], prefix: _Prefix | None
+    ) -> Pass:
         wrapper = self.wrapper
         ids, numbers, mask = self.grids(rows)
         # Linear attention shows its inner hooks only without a cache, and needs one on TransformerLens 3.
-        cache = None if any("linear_attn" in hook for hook in hooks) else wrapper.new_cache(len(rows))
-        prefix: dict[str, Activation] = {}
-        start = 0
-        if shared * (len(rows) - 1) >= _MIN_SHARED_TOKENS:
-            filled = wrapper.new_cache(1)
-            head = [grid[:1, :shared] for grid in (ids, numbers, mask)]
-            found, _ = self.forward(head, filled, hooks, None if hooks else np.zeros((1, 1), dtype=np.int64))
-            if wrapper.cached_length(filled) == shared:
-                wrapper.select_rows(filled, torch.zeros(len(rows), dtype=torch.long, device=wrapper.device))
-                prefix, cache, start = found, filled, shared
+        start, cache = (
+            0,
+            None if any("linear_attn" in hook for hook in hooks) else wrapper.new_cache(len(rows)),
+        )
+        if prefix:
+            start, cache = prefix.length, copy.deepcopy(prefix.cache)
+            wrapper.select_rows(cache, torch.zeros(len(rows), dtype=torch.long, device=wrapper.device))
 
         width = ids.shape[1] - start
         wanted = None if hooks else pad([np.arange(row.n_prompt - 1, len(row.ids)) - start for row in rows])
@@ -115,9 +132,9 @@ class PaddedBackend:
             predictions = [np.arange(row.n_predictions) + i * logits.shape[1] for i, row in enumerate(rows)]
             return Pass(members, paths, {}, predictions, logits.flatten(0, 1))
         flat = {hook: found[hook].flatten(0, 1) for hook in hooks}
-        return Pass(
-            members, paths, {hook: torch.cat([prefix[hook][0], flat[hook]]) for hook in prefix} or flat
-        )
+        if prefix:
+            flat = {hook: torch.cat([prefix.activations[hook][0], flat[hook]]) for hook in hooks}
+        return Pass(members, paths, flat)
 
 
 class PaddedDecoder:

@@ -106,10 +106,15 @@ def _choose(
             candidates += [
                 (method, [column], scores) for column, scores in project(held_out.traces, axes).items()
             ]
-    classes = held_out.is_positive
-    return max(
-        candidates, key=lambda entry: (stats.auc(entry[2], classes), stats.effect_size(entry[2], classes))
-    )[:2]
+
+    def merit(candidate: tuple[str, list[Column], stats.Values]) -> tuple[float, float]:
+        # Reading more places holds up better on other authors' prompts, so it must be clearly beaten.
+        area = stats.auc(candidate[2], held_out.is_positive)
+        return area.high if candidate[0] == JOINT else area, stats.effect_size(
+            candidate[2], held_out.is_positive
+        )
+
+    return max(candidates, key=merit)[:2]
 
 
 def _fit(train: Contrast, method: str, columns: list[Column]) -> tuple[SteeringVector, ...]:
