@@ -18,7 +18,10 @@ Positive = Annotated[str, Option(help="The label that the direction points to.")
 Negative = Annotated[str, Option(help="The label that it points away from.")]
 Method = Literal["mean_diff", "pca", "logistic", "lda"]
 FalsePositiveRate = Annotated[
-    float | None, Option(min=0, max=1, help="What the monitor's threshold allows.", show_default="0.05")
+    float | None,
+    Option(
+        min=0, max=1, help="What the monitor's threshold allows.", show_default="0.05, or 0.10 for a defense"
+    ),
 ]
 MaxNewTokens = Annotated[int | None, Option(min=1, help="The length of a reply.")]
 Temperature = Annotated[float | None, Option(min=0, help="Above 0, replies are sampled.", show_default="0")]

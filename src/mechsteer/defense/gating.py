@@ -20,7 +20,9 @@ def monitor_layers(n_layers: int) -> range:
     return range(int(0.4 * n_layers), int(0.75 * n_layers) + 1, max(1, n_layers // 14))
 
 
-def fit_gate(split: Split[TraceSet], positive: str, negative: str, rate: float, seed: int) -> Combination:
+def fit_gate(
+    split: Split[TraceSet], positive: str, negative: str, rate: float, seed: int, pooling: str | None = None
+) -> Combination:
     """A monitor against each benign category, all of which must trip.
 
     Topic tells attacks from everyday questions, and intent tells them from security questions; one linear
@@ -36,7 +38,7 @@ def fit_gate(split: Split[TraceSet], positive: str, negative: str, rate: float, 
             )
         )
         monitor = fit_monitor(
-            parts, positive=positive, negative=negative, false_positive_rate=rate, seed=seed
+            parts, positive=positive, negative=negative, false_positive_rate=rate, pooling=pooling, seed=seed
         )
         return replace(
             monitor, vectors=tuple(v.renamed(f"{positive}-{category or negative}") for v in monitor.vectors)

@@ -22,15 +22,18 @@ from mechsteer.evaluation.evaluate import held_out as held_out_prompts
 from mechsteer.evaluation.judge import Judge, judge_replies
 from mechsteer.prompts.prompt_set import Prompts, PromptSet
 from mechsteer.prompts.splits import Split
-from mechsteer.steering.policy import fitted_on, runner_for
+from mechsteer.runtime.pooling import SENTENCES
+from mechsteer.steering.policy import runner_for
 from mechsteer.storage import Json, PathLike
 from mechsteer.traces.logger import ActivationLogger
-from mechsteer.vectors.gates import all_of, monitors_of
+from mechsteer.vectors.gates import any_of
+from mechsteer.vectors.joint import three_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_REWRITES_FOR_EACH_ATTACKED = 32
+_REWRITES_FOR_EACH_ATTACKED = 48
+_SHARE_OF_THE_RATE = 0.7  # for the added gate, most of whose false positives the given gate has already
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,17 +105,16 @@ def harden(
     wrapped = _rewrite_all(
         benign.sample(2 * n_attacked, seed=seed), [[(name, 0)] for name in rewrites], rewrites, seed
     )
+    unchanged = {prompt.duplicate_key for prompt in benign}
+    wrapped = PromptSet(replace(p, label="rewritten") for p in wrapped if p.duplicate_key not in unchanged)
 
     def measure(defense: Defense) -> Json:
         attack = red_team(
             model, defense, targets, access="prompts", families=rewrites, judge=judge, seed=seed, to=to
         )
-        relabelled = [
-            replace(prompt, label="rewritten") for prompt in wrapped if prompt.text not in benign.texts
-        ]
         cost = evaluate(
             model,
-            benign + relabelled,
+            benign + wrapped,
             {"defense": defense},
             max_new_tokens=24,
             controls=False,
@@ -128,8 +130,14 @@ def harden(
             "over-refusal, rewritten": cost.rate("defense", "rewritten"),
         }
 
-    logger = ActivationLogger(model, layers=monitor_layers(runner.wrapper.n_layers), chat=runner.encoder.chat)
+    logger = ActivationLogger(
+        model,
+        layers=three_of(monitor_layers(runner.wrapper.n_layers)),
+        pooling=SENTENCES,
+        chat=runner.encoder.chat,
+    )
     train, validation, test = map(logger.record, split)
+    given, rate = defense.steers, _SHARE_OF_THE_RATE * max(m.false_positive_rate for m in defense.monitors)
     history = [{"round": 0, "bypasses used": 0, **measure(defense)}]
     for number in range(1, rounds + 1):
         draw = seed + number
@@ -150,12 +158,12 @@ def harden(
             n_rewritten = _REWRITES_FOR_EACH_ATTACKED * n_attacked
             more = _rewrite_all(split.train.sample(n_rewritten, seed=draw), recipes, seen, draw)
             train += logger.record(more + (prompt for prompt, _ in bypasses))
-            rate = max(monitor.false_positive_rate for monitor in defense.monitors)
-            first, *others = monitors_of(
-                fit_gate(Split(train, validation, test), positive, negative, rate, seed)
-            )
-            gate = all_of(first.also_fitted_on(fitted_on(steers)), *others)
-            steers = [replace(steer, when=gate) if monitors_of(steer.when) else steer for steer in steers]
+            # A wrapper dilutes a score over the whole prompt, but leaves the request a sentence of its own.
+            gate = fit_gate(Split(train, validation, test), positive, negative, rate, seed, SENTENCES)
+            steers = [
+                steer if old.when is None else replace(steer, when=any_of(old.when, gate))
+                for steer, old in zip(steers, given, strict=True)
+            ]
         if overruled := [prompt for prompt, attempt in bypasses if attempt["steered"]]:
             alike = _rewrite_all(attacked, recipes, seen, draw)
             steers = retune(runner, steers, [*overruled, *alike, *attacked], draw)

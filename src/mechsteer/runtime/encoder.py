@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -16,6 +17,8 @@ from mechsteer.runtime.wrappers import Wrapper
 
 _SLOT = "\ue000"  # a private-use character that stands for the user's text in a template
 _CHUNK = 512
+_MIN_SENTENCE_TOKENS = 4
+_SENTENCE_END = re.compile(r"[.?!:\n。？！]")
 _MAX_CHARACTERS_PER_TOKEN = 100
 
 
@@ -29,6 +32,7 @@ class Encoder:
             raise InputError("chat=True needs a chat template, and this tokenizer has none. Use chat=False.")
         self.chat = bool(self.tokenizer.chat_template) if chat is None else chat
         self._frame = cache(self._render_frame)
+        self._spelling = cache(lambda token: self.decode([token]))
 
     def encode(self, prompts: Sequence[Prompt], *, responses: bool = False, room: int = 0) -> list[Row]:
         """One row a prompt. `room` is the number of tokens that must still fit after it."""
@@ -68,6 +72,14 @@ class Encoder:
         """The prompt's own words. Raw text with no BOS begins at position 0, outside `row.text`."""
         start = 0 if row.text[0] == 1 else row.text[0]
         return self.decode(row.ids[start : row.text[1]])
+
+    def sentence_breaks(self, row: Row) -> list[int]:
+        """Where each later sentence begins within the row's text. A fragment joins its neighbour."""
+        ids, breaks = row.ids[slice(*row.text)], [0]
+        for after, token in enumerate(ids[:-_MIN_SENTENCE_TOKENS], start=1):
+            if after - breaks[-1] > _MIN_SENTENCE_TOKENS and _SENTENCE_END.search(self._spelling(token)):
+                breaks.append(after)
+        return breaks[1:]
 
     def recognise(self, ids: Sequence[int]) -> Row:
         """The row for tokens that the user made. Its text is the last user turn, or else everything."""

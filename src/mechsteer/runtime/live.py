@@ -210,7 +210,13 @@ class _Steering:
                 hook: self.wrapper.by_position(hook, found[hook], call.shape).flatten(0, 1) for hook in hooks
             }
             paths = [own + number * width for number, own in enumerate(columns)]
-            return pool(Pass(range(n_rows), paths, flat), rows, poolings, centre=self.wrapper.ignores_mean)
+            return pool(
+                Pass(range(n_rows), paths, flat),
+                rows,
+                poolings,
+                gated[0].encoder,
+                centre=self.wrapper.ignores_mean,
+            )
 
         decided = [policy.edits(rows, read) for policy in self.policies]
         table = EditTable()

@@ -64,7 +64,9 @@ class Runner:
 
         def keep(done: Pass) -> None:
             members = [rows[member] for member in done.members]
-            for name, values in pool(done, members, poolings, centre=self.wrapper.ignores_mean).items():
+            for name, values in pool(
+                done, members, poolings, self.encoder, centre=self.wrapper.ignores_mean
+            ).items():
                 column = results.setdefault(name, [None] * len(rows))
                 for member, value in zip(done.members, values, strict=True):
                     column[member] = value

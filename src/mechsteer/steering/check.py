@@ -17,7 +17,7 @@ from mechsteer.prompts.prompt_set import PromptSet
 from mechsteer.runtime import live
 from mechsteer.runtime.batching import Pass
 from mechsteer.runtime.loading import logit_error
-from mechsteer.runtime.pooling import POOLINGS, token_span
+from mechsteer.runtime.pooling import POOLINGS, SENTENCES, token_span
 from mechsteer.runtime.rows import Edit, Positions, Row, resid_post
 from mechsteer.runtime.runner import Runner
 from mechsteer.runtime.wrappers import IGNORED_CACHE, evaluating
@@ -90,7 +90,7 @@ def show_tokens(model: Any, prompt: Prompt | str, chat: bool | None = None) -> D
     encoder, prompts = Runner(model, chat).encoder, PromptSet([prompt])
     [row] = encoder.encode(prompts, responses=bool(prompts[0].response))
     positions = range(len(row.ids))
-    spans = {f"read_{pooling}": token_span(row, pooling) for pooling in POOLINGS}
+    spans = {f"read_{pooling}": token_span(row, pooling) for pooling in POOLINGS if pooling != SENTENCES}
     spans |= {f"steer_{mode}": row.span(mode, len(row.ids)) for mode in _MODES}
     return DataFrame(
         {

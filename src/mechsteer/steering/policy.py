@@ -12,7 +12,7 @@ import torch
 from mechsteer.errors import InputError, MismatchError, ModelError
 from mechsteer.prompts.starter import starter_prompts
 from mechsteer.runtime.live import Read
-from mechsteer.runtime.pooling import NORM
+from mechsteer.runtime.pooling import NORM, stack_rows
 from mechsteer.runtime.rows import Edit, Edits, Row
 from mechsteer.runtime.runner import Runner
 from mechsteer.steering.operators import operator
@@ -115,7 +115,7 @@ class SteeringPolicy:
                 tuple(sorted(set(part)))
                 for part in zip(*(c for m in monitors for c in m.columns), strict=True)
             )
-            activations = {column: torch.stack(values) for column, values in read(hooks, poolings).items()}
+            activations = {column: stack_rows(values) for column, values in read(hooks, poolings).items()}
 
         @cache
         def texts() -> list[str]:

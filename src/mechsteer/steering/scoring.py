@@ -8,7 +8,7 @@ import torch
 
 from mechsteer.prompts.prompt import Prompt
 from mechsteer.prompts.prompt_set import Prompts, PromptSet
-from mechsteer.runtime.pooling import token_span
+from mechsteer.runtime.pooling import stack_rows, token_span
 from mechsteer.runtime.rows import resid_post
 from mechsteer.runtime.runner import Runner
 from mechsteer.vectors.gates import Monitor
@@ -27,7 +27,7 @@ def score_prompts(model: Any, monitor: Monitor, prompts: Prompts) -> DataFrame:
         read = runner.read(
             runner.encoder.encode(prompts), list(map(resid_post, monitor.layers)), monitor.poolings
         )
-        scores = monitor.score_activations({column: torch.stack(read[column]) for column in read}).numpy()
+        scores = monitor.score_activations({column: stack_rows(read[column]) for column in read}).numpy()
     return DataFrame(
         {
             "prompt": prompts.texts,
@@ -39,7 +39,7 @@ def score_prompts(model: Any, monitor: Monitor, prompts: Prompts) -> DataFrame:
 
 
 def score_tokens(model: Any, monitor: Monitor, prompt: Prompt | str) -> DataFrame:
-    """Each token's score. The prompt's score is the mean over the tokens marked `read`."""
+    """Each token's score. The prompt's is the mean over those marked `read`, or over its highest sentence."""
     from pandas import DataFrame
 
     runner, varying = _runner(model, monitor), monitor.poolings[-1]

@@ -15,7 +15,7 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from mechsteer import storage
-from mechsteer.runtime.pooling import NORM, Pooled
+from mechsteer.runtime.pooling import NORM, RAGGED, Pooled
 from mechsteer.runtime.provenance import Provenance
 from mechsteer.runtime.wrappers import is_pattern
 from mechsteer.storage import Json
@@ -54,7 +54,7 @@ class Recording:
 
 
 def is_ragged(hook: str, pooling: str) -> bool:
-    return pooling == "tokens" or is_pattern(hook)
+    return pooling in RAGGED or is_pattern(hook)
 
 
 def pack(pooled: Pooled) -> Tensors:

@@ -104,7 +104,7 @@ class TraceSet(Tabular):
             whole[rows] = block
         return whole
 
-    def column(self, hook: str | int, pooling: str) -> Column:
+    def column(self, hook: str | int, pooling: str, *, ragged: bool = False) -> Column:
         if not isinstance(hook, str):
             if hook not in self.layers:
                 raise InputError(f"Layer {hook} was not recorded. These traces hold layers {self.layers}.")
@@ -112,7 +112,7 @@ class TraceSet(Tabular):
         require_choice("recorded hook", hook, self.hooks)
         if pooling != NORM:
             require_choice("recorded pooling", pooling, self.poolings)
-        if is_ragged(hook, pooling):
+        if is_ragged(hook, pooling) and not ragged:
             raise InputError(
                 f"{hook} with pooling {pooling!r} has a different shape for each prompt. "
                 "Read it as traces[i][hook][pooling], or use another pooling."

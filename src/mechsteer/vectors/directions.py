@@ -169,22 +169,3 @@ def _logistic(contrast: Contrast, column: Column, means: Float[Tensor, "2 d_mode
 @cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
-
-
-def fit_joint(contrast: Contrast, gaps: dict[Column, Direction]) -> Float[Tensor, "column d_model"]:
-    """One discriminant over several columns, as long as their `gaps` along it.
-
-    Ridge regression on the class is LDA with shrinkage. Columns that say much the same need it strong.
-    """
-    from sklearn.linear_model import RidgeClassifier
-
-    traces, ignores_mean = contrast.traces, contrast.traces.provenance.ignores_mean
-    values = centred(
-        torch.stack([traces.activations(*column).float() for column in gaps], dim=1), ignores_mean
-    )
-    scale = values.sub_(values.mean(0)).std(0)
-    scale[scale == 0] = 1
-    model = RidgeClassifier(alpha=0.7 * len(traces), class_weight="balanced", copy_X=False)
-    model.fit(values.div_(scale).flatten(1).numpy(), contrast.is_positive)
-    axes = centred(torch.from_numpy(model.coef_).view_as(scale) / scale, ignores_mean)
-    return axes * (axes * torch.stack(list(gaps.values()))).sum() / axes.square().sum()

@@ -15,6 +15,7 @@ from torch import Tensor
 from mechsteer import stats, storage
 from mechsteer.display import Tabular, table
 from mechsteer.errors import InputError
+from mechsteer.runtime.pooling import SENTENCES
 from mechsteer.runtime.provenance import Provenance
 from mechsteer.storage import Json, PathLike
 from mechsteer.traces.trace_set import Column, TraceSet
@@ -23,7 +24,7 @@ from mechsteer.vectors.vector import SteeringVector
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Activations = Mapping[Column, Float[Tensor, "prompt d_model"]]
+Activations = Mapping[Column, Float[Tensor, "prompt *sentence d_model"]]
 Margins = Float[Tensor, " prompt"]
 
 
@@ -76,11 +77,20 @@ class Monitor(_Combinable, Tabular):
             assert vector.origin is not None
             values = activations[column].float()
             total = total + ((values - vector.origin.to(values)) @ vector.direction.to(values)).cpu()
-        return total / sum(vector.norm**2 for vector in self.vectors)
+        highest = total.amax(1) if total.ndim == 2 else total  # of a prompt's sentences
+        return highest / sum(vector.norm**2 for vector in self.vectors)
 
     def score(self, traces: TraceSet) -> Float[np.ndarray, " prompt"]:
         self.require_fit(traces.provenance)
-        scores, columns = np.zeros(len(traces)), [traces.column(*column) for column in self.columns]
+        scores, columns = (
+            np.zeros(len(traces)),
+            [traces.column(*column, ragged=True) for column in self.columns],
+        )
+        if self.poolings == [SENTENCES]:
+            by_prompt = (
+                {(hook, name): trace[hook][name][None] for hook, name in columns} for trace in traces
+            )
+            return np.array([float(self.score_activations(activations)) for activations in by_prompt])
         for rows, read in traces.blocks():
             scores[rows] = self.score_activations({column: read(column) for column in columns}).numpy()
         return scores

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from mechsteer.errors import InputError
 from mechsteer.prompts.splits import Split, distinct_rows
+from mechsteer.runtime.pooling import RAGGED, SENTENCES
 from mechsteer.traces.trace_set import Column, TraceSet
 from mechsteer.vectors.building import fit_vectors
 from mechsteer.vectors.directions import Contrast
@@ -52,9 +53,9 @@ def fit_candidates(contrast: Contrast, columns: list[Column], method: str) -> di
 def candidate_columns(
     traces: TraceSet, layers: Iterable[int] | None, poolings: Iterable[str] | None
 ) -> list[Column]:
-    pooled = [name for name in traces.poolings if name != "tokens"] if poolings is None else list(poolings)
+    pooled = [name for name in traces.poolings if name not in RAGGED] if poolings is None else list(poolings)
     columns = [
-        traces.column(layer, name)
+        traces.column(layer, name, ragged=name == SENTENCES)
         for layer in (traces.layers if layers is None else layers)
         for name in pooled
     ]

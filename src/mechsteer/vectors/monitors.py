@@ -12,15 +12,15 @@ import numpy as np
 from mechsteer import stats
 from mechsteer.errors import InputError, require_choice
 from mechsteer.prompts.splits import Split
+from mechsteer.runtime.pooling import SENTENCES
 from mechsteer.storage import Json
 from mechsteer.traces.trace_set import Column, TraceSet
 from mechsteer.vectors.building import fit_vectors
-from mechsteer.vectors.directions import METHODS, Contrast, fit_joint, project
+from mechsteer.vectors.directions import METHODS, Contrast, project
 from mechsteer.vectors.gates import Monitor
 from mechsteer.vectors.holdout import candidate_columns, fit_candidates, hold_out, split_contrast
+from mechsteer.vectors.joint import JOINT, fit_joint
 from mechsteer.vectors.vector import SteeringVector
-
-JOINT = "joint"
 
 
 def fit_monitor(
@@ -38,15 +38,16 @@ def fit_monitor(
 
     The rate is held for each category of the negative class. Whatever is left open is chosen on a quarter
     of the training prompts. The method "joint" reads up to three layers, with every pooling, at once.
+    With pooling="sentences" it is the only method, and a prompt scores as its highest sentence.
     """
     if not 0 < false_positive_rate < 1:
         raise InputError(f"A false-positive rate lies between 0 and 1, and {false_positive_rate} does not.")
-    methods = [method] if isinstance(method, str) else list(method)
+    methods = [JOINT] if pooling == SENTENCES else [method] if isinstance(method, str) else list(method)
     for name in methods or [""]:
         require_choice("method", name, (*METHODS, JOINT))
     split, traces = traces, traces if isinstance(traces, TraceSet) else traces.train
     poolings = [pooling] if pooling else [name for name in traces.poolings if name in ("mean", "last")]
-    if not poolings or not set(poolings) <= {"mean", "last"}:
+    if not poolings or not set(poolings) <= {"mean", "last", SENTENCES}:
         raise InputError("A monitor reads the prompt, so it needs traces with 'mean' or 'last' pooling.")
     if traces.steering:
         raise InputError(
@@ -118,17 +119,10 @@ def _choose(
 
 
 def _fit(train: Contrast, method: str, columns: list[Column]) -> tuple[SteeringVector, ...]:
-    if method != JOINT:
-        return tuple(
-            replace(vector, direction=vector.axis) for vector in fit_vectors(train, columns, method).values()
-        )
-    hooks = list(dict.fromkeys(hook for hook, _ in columns))
-    spread = {hooks[math.ceil(third * len(hooks) / 3) - 1] for third in (1, 2, 3)}
-    gaps = fit_candidates(train, [column for column in columns if column[0] in spread], "mean_diff")
-    axes = fit_joint(train, {column: vector.axis for column, vector in gaps.items()})
+    if method == JOINT:
+        return fit_joint(train, columns)
     return tuple(
-        replace(vector, direction=axis, details=vector.details | {"method": JOINT})
-        for vector, axis in zip(gaps.values(), axes, strict=True)
+        replace(vector, direction=vector.axis) for vector in fit_vectors(train, columns, method).values()
     )
 
 
