@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import math
 import re
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from jaxtyping import Float, Int
@@ -152,7 +155,8 @@ class BridgeWrapper(Wrapper):
         # The bridge's own forward only costs time, unless a subclass adds to it, as SAELens's does.
         if is_foreign_module(self.model) or has_foreign_hooks([self.model]):
             return self.model(ids, attention_mask=mask, position_ids=positions, **caching)
-        return inner(input_ids=ids, attention_mask=mask, position_ids=positions, **caching).logits
+        with _fitted_chunks(inner, ids):
+            return inner(input_ids=ids, attention_mask=mask, position_ids=positions, **caching).logits
 
     def new_cache(self, n_rows: int) -> Any:
         from transformers import DynamicCache
@@ -275,6 +279,15 @@ class HookedWrapper(Wrapper):
             for block in blocks:
                 stack.enter_context(block.register_forward_pre_hook(before_block, with_kwargs=True))
             yield
+
+
+def _fitted_chunks(inner: Any, ids: Tokens) -> contextlib.AbstractContextManager[object]:
+    """On a CPU, linear attention pads each row to chunks of 64 tokens. Any size gives the same result."""
+    architecture, name = sys.modules[type(inner).__module__], "torch_chunk_gated_delta_rule"
+    if not ids.is_cpu or not hasattr(architecture, name):
+        return contextlib.nullcontext()
+    size = math.ceil(ids.shape[1] / math.ceil(ids.shape[1] / 48))
+    return patch.object(architecture, name, partial(getattr(architecture, name), chunk_size=size))
 
 
 def _cache_argument(inner: Any) -> str:
