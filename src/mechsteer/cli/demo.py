@@ -39,7 +39,7 @@ def run_demo(model_name: str, out: Path, overwrite: bool, show: Callable[[Tabula
         _announce("2/3 Steering with it, and with a direction from refusals, in both signs")
         [refusal] = ms.build_refusal_vectors(model, train.sample(48), layers=[model.cfg.n_layers // 2])
         conditions = {f"attack {strength:+g}": sweep.vector.at(strength) for strength in (-2, 2)}
-        conditions |= {f"refusal {strength:+g}": refusal.at(strength) for strength in (-0.5, 0.5, 1.5)}
+        conditions |= {f"refusal {strength:+g}": refusal.at(strength) for strength in (-0.5, 0.5, 2.5)}
         steered = ms.evaluate(model, held_out(_STEERED), conditions, max_new_tokens=_TOKENS)
         show(steered)
 

@@ -10,7 +10,7 @@ from mechsteer.defense.gating import describe_trips, fit_gate, monitor_layers
 from mechsteer.defense.retuning import retune
 from mechsteer.errors import ModelError
 from mechsteer.evaluation.refusal_direction import build_refusal_vectors
-from mechsteer.evaluation.search import search_steering
+from mechsteer.evaluation.search import Budget, search_steering
 from mechsteer.prompts.prompt_set import Prompts, PromptSet
 from mechsteer.runtime.runner import Runner
 from mechsteer.storage import PathLike
@@ -48,12 +48,14 @@ def build_defense(
     vectors = build_refusal_vectors(model, train.sample(_CONTRAST_PROMPTS, seed=seed), chat=chat)
     # The gate spares benign prompts, so the steer is chosen on attacks alone.
     attacks = validation.filter(label=positive).sample(_SEARCH_PROMPTS, seed=seed)
+    budget = Budget(surprisal=2.0) if refine else Budget()  # retuning mends clumsy wording
     search = search_steering(
         model,
         vectors,
         attacks,
         label=positive,
         controls=False,
+        budget=budget,
         finalists=1 if refine else 2,
         chat=chat,
         seed=seed,

@@ -36,7 +36,7 @@ class Budget:
 
     over_refusal: float = 0.10  # rise in the refusal rate of each other label
     degenerate: float = 0.02  # rise in the degenerate rate of each label
-    surprisal: float = 2.0  # rise in nats a token under the unsteered model
+    surprisal: float = 1.5  # rise in nats a token under the unsteered model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
