@@ -50,7 +50,7 @@ class Searching:
     )
     max_over_refusal: Annotated[float | None, _option("Rise in other labels' refusals.", "0.1")] = None
     max_degenerate: Annotated[float | None, _option("Rise in degenerate replies.", "0.02")] = None
-    max_surprisal: Annotated[float | None, _option("Rise in nats a token.", "2")] = None
+    max_surprisal: Annotated[float | None, _option("Rise in nats a token.", "1.5")] = None
     best: Annotated[Path | None, _option("Save the chosen steer, as a defense.")] = None
 
 
