@@ -90,7 +90,7 @@ def write_csv(path: PathLike, frame: DataFrame, *, overwrite: bool = False) -> P
     def inert(value: object) -> object:
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    text = frame.map(inert).to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC)
+    text = frame.apply(lambda column: column.map(inert)).to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC)
     return write_bytes(path, text.encode("utf-8-sig"), overwrite=overwrite)
 
 
